@@ -1,0 +1,1 @@
+"""Static-shape, exactly resumable batches for JAX and PyTorch."""

@@ -1,0 +1,37 @@
+"""The errors that this package raises. Each says where, what was found, and what to do."""
+
+import importlib
+import types
+
+
+class PipelineError(Exception):
+    """A mistake that the user can mend; the command line prints it with no traceback."""
+
+
+class ConfigError(PipelineError, ValueError):
+    """A setting, flag or argument is wrong."""
+
+
+class DataError(PipelineError):
+    """A dataset or a record cannot be used. While a record loads, this makes it a bad record."""
+
+
+class StorageError(DataError):
+    """A disk or network fault. It says nothing about the record, so it always stops the run."""
+
+
+class StateError(PipelineError):
+    """A saved position does not belong to this data and these settings."""
+
+
+def import_extra(module: str, extra: str) -> types.ModuleType:
+    """Imports an optional dependency, or raises ConfigError with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f"This needs {module}, which is not installed. "
+            f'In the input_pipeline checkout, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,1 @@
+"""Bytes to values. Nothing here knows of datasets, indexes or batches."""

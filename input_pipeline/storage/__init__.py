@@ -1,0 +1,1 @@
+"""Local files, object stores and the cache."""
