@@ -1,1 +1,55 @@
-"""Static-shape, exactly resumable batches for JAX and PyTorch."""
+"""Static-shape, exactly resumable batches for JAX and PyTorch. docs/api.md lists what is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from input_pipeline.config.common import CacheConfig, SourceConfig, for_evaluation
+from input_pipeline.config.loading import load_config
+from input_pipeline.config.speech import SpeechConfig
+from input_pipeline.errors import ConfigError, DataError, StateError
+
+if TYPE_CHECKING:
+    from input_pipeline import sources, transforms
+    from input_pipeline.batching.by_length import batch_by_length
+    from input_pipeline.delivery.sampler import BatchSampler
+    from input_pipeline.pipeline import Pipeline, build
+    from input_pipeline.transforms.prior import alignment_prior
+
+__all__ = [
+    "BatchSampler",
+    "CacheConfig",
+    "ConfigError",
+    "DataError",
+    "Pipeline",
+    "SourceConfig",
+    "SpeechConfig",
+    "StateError",
+    "alignment_prior",
+    "batch_by_length",
+    "build",
+    "for_evaluation",
+    "load_config",
+    "sources",
+    "transforms",
+]
+
+# Importing Grain imports JAX, which takes seconds, so these load on first use.
+_LAZY = {
+    "BatchSampler": "delivery.sampler",
+    "Pipeline": "pipeline",
+    "alignment_prior": "transforms.prior",
+    "batch_by_length": "batching.by_length",
+    "build": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -35,3 +35,8 @@ def import_extra(module: str, extra: str) -> types.ModuleType:
             f"This needs {module}, which is not installed. "
             f'In the input_pipeline checkout, run: pip install ".[{extra}]"'
         ) from None
+
+
+def printable(text: object) -> str:
+    """Returns `text` with control characters escaped, so that a terminal only shows it."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -1,0 +1,60 @@
+"""Where a worker is: published as it goes, so that others can name a record that never returns."""
+
+import dataclasses
+import threading
+
+from input_pipeline.records import Array
+
+STEP, RECORD, STAGE, CANCELLED = range(4)
+"""The int64 cells of a board. STEP is -1 while idle, and RECORD is -1 between records.
+
+The worker's owner sets CANCELLED when it no longer wants the step.
+"""
+
+BOARD_BYTES = 4 * 8
+
+STAGES = ("read", "decode", "collate")
+READ, DECODE, COLLATE = range(len(STAGES))
+"""The stages of every pipeline. Its transforms are numbered after these."""
+
+
+class CancelledError(Exception):
+    """Ends the loading of a step that is no longer wanted."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class BadRecord:
+    """A record that could not be used, and why."""
+
+    number: int
+    name: str
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Report:
+    """What went into one shard's rows of one step."""
+
+    reads: int
+    bad: list[BadRecord]
+    numbers: Array
+    """The records in the valid rows."""
+    real_frames: int
+    padded_frames: int
+
+
+def new_board(memory: Array | None = None) -> memoryview:
+    """Returns an idle board, in `memory` if another process is to read it."""
+    board = memoryview(bytearray(BOARD_BYTES) if memory is None else memory.data).cast("q")
+    board[STEP] = board[RECORD] = -1
+    return board
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.board = new_board()
+        self.reports: list[Report] | None = None
+        """Where batching leaves its report, if this thread works for one of our iterators."""
+
+
+current = _Current()

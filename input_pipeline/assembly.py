@@ -1,0 +1,116 @@
+"""Every stage of a pipeline, in order: sources, plan, record transforms, batching, the rest."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from input_pipeline import activity, recipes
+from input_pipeline.batching import fields, probing
+from input_pipeline.batching.collate import Collation
+from input_pipeline.batching.operation import Batches
+from input_pipeline.batching.parts import order_settings, plan_parts
+from input_pipeline.batching.records import Records, apply, stage_name
+from input_pipeline.config.common import Config
+from input_pipeline.config.section import validated
+from input_pipeline.delivery.feed import Feed
+from input_pipeline.delivery.prefetch import bytes_in
+from input_pipeline.delivery.state import Signature
+from input_pipeline.errors import ConfigError
+from input_pipeline.plan.shapes import WHOLE, Shape, Shard
+from input_pipeline.plan.shuffling import hash_of
+from input_pipeline.records import Batch
+
+
+class Assembly:
+    """What is behind a `Pipeline`, open to the tools that plan, measure and debug it."""
+
+    def __init__(
+        self,
+        config: Config,
+        record_transforms: Sequence[Any] = (),
+        batch_transforms: Sequence[Any] = (),
+    ) -> None:
+        build_recipe = recipes.builder_for(config)
+        self.config = config = validated(config)
+        self.recipe = recipe = build_recipe(config)
+        self.plan, self.filtered = plan_parts(recipe.parts, recipe.bounds, config)
+        self.records = Records({part.name: part.source for part in recipe.parts})
+
+        self._own_record_transforms = [*config.record_transforms, *record_transforms]
+        own_batch_transforms = [*config.batch_transforms, *batch_transforms]
+        self.has_own_transforms = bool(self._own_record_transforms or own_batch_transforms)
+        self._record_transforms = [*recipe.record_transforms, *self._own_record_transforms]
+        self._batch_transforms = [*recipe.batch_transforms, *own_batch_transforms]
+        transforms = [*self._record_transforms, *self._batch_transforms]
+        self.stages = [*activity.STAGES, *map(stage_name, transforms)]
+        self.transformed = self._transform_records(self._record_transforms)
+        self._transform_batches(self.transformed)  # Refuses a wrong transform now, not later.
+
+        self.signature = Signature(
+            sources=[(part.name, len(part.source), part.fingerprint) for part in recipe.parts],
+            settings={
+                "seed": config.seed,
+                "shuffle": config.shuffle,
+                "batch.remainder": config.batch.remainder.value,
+                **order_settings(recipe.parts, recipe.bounds, config),
+            },
+            shapes=self.plan.shapes,
+        )
+
+    def dataset(self, shard: Shard = WHOLE, trim: bool = False) -> grain.MapDataset:
+        """Returns the dataset whose element n is the shard's rows of step n."""
+        errors, name_of = self.config.errors, self.records.name_of
+        batches = Batches(self.transformed, self.plan, self.fields, shard, errors, name_of, trim)
+        return self._transform_batches(batches)
+
+    def feed(self, shard: Shard = WHOLE, trim: bool = False) -> Feed:
+        """Returns what an iterator over that dataset needs."""
+        sizes = [self.row_bytes(shape) * len(shard.rows(shape.rows)) for shape in self.plan.shapes]
+        return Feed(
+            dataset=self.dataset(shard, trim),
+            num_steps=self.plan.num_steps,
+            batch_bytes=max(sizes),
+            signature=self.signature,
+            records=self.records,
+            stages=self.stages,
+            info=self.recipe.info,
+            config=self.config,
+        )
+
+    def empty_batch(self, shape: Shape) -> Batch:
+        """Returns the recipe's own fields for a shape, with no rows."""
+        batch = Collation(self.recipe.fields, [], shape, np.zeros(0, bool)).batch
+        for transform in self.recipe.batch_transforms:
+            batch = transform.map(batch)
+        return batch
+
+    def row_bytes(self, shape: Shape) -> int:
+        """Returns the size of one row of the recipe's own fields."""
+        return bytes_in(self.empty_batch(shape), rows=1)
+
+    @functools.cached_property
+    def fields(self) -> fields.Fields:
+        """The recipe's fields, and those that users' record transforms add."""
+        if not self._own_record_transforms:
+            return self.recipe.fields
+        after = probing.probe(self.transformed, self.plan)
+        if not all(isinstance(record, dict) for record in after.values()):
+            raise ConfigError("A record transform gave no dict. It must return the record.")
+        before = self._transform_records(self.recipe.record_transforms)[next(iter(after))]
+        added = [{k: v for k, v in record.items() if k not in before} for record in after.values()]
+        places = [self.records.locate(number) for number in after]
+        lengths = {
+            name: [int(getattr(self.recipe.parts[i], name).values[row]) for i, row in places]
+            for name in ("frames", "tokens")
+        }
+        return {**self.recipe.fields, **fields.infer(added, lengths)}
+
+    def _transform_records(self, transforms: Sequence[Any]) -> grain.MapDataset:
+        return apply(self.records, transforms, len(activity.STAGES), self.config.seed)
+
+    def _transform_batches(self, batches: grain.MapDataset) -> grain.MapDataset:
+        first = len(activity.STAGES) + len(self._record_transforms)
+        return apply(batches, self._batch_transforms, first, hash_of(self.config.seed))

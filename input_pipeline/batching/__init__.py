@@ -1,0 +1,1 @@
+"""The Grain batching operation, collation, and the policy for bad records."""

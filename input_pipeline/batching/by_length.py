@@ -1,0 +1,144 @@
+"""The plan and the batching operation alone, for anyone's dataset."""
+
+import dataclasses
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import grain
+import numpy as np
+
+from input_pipeline.batching import fields, operation, probing
+from input_pipeline.config.common import BatchConfig, ErrorsConfig, LoaderConfig, Policy
+from input_pipeline.config.section import suggest, validated
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.plan import buckets
+from input_pipeline.plan.shapes import Shard
+from input_pipeline.plan.steps import Plan
+from input_pipeline.records import Array, Record
+
+_MAX_LENGTH = 2**24
+
+
+def plan_lengths(
+    lengths: Any, batch: Mapping[str, Any], seed: int, shuffle: bool, num_epochs: int
+) -> Plan:
+    """Plans `lengths`, which are frames [n] or frames and tokens [n, 2], under `batch` settings."""
+    for name in batch.keys() - BatchConfig.__dataclass_fields__.keys():
+        raise ConfigError(
+            f"{name} is no setting. {suggest(name, BatchConfig.__dataclass_fields__)}"
+        )
+    config = validated(BatchConfig(**batch), "batch")
+    values = np.asarray(lengths)
+    if not (
+        values.size
+        and values.dtype.kind in "iu"
+        and values.shape[1:] in ((), (2,))
+        and 0 <= values.min() <= values.max() <= _MAX_LENGTH
+    ):
+        raise ConfigError(
+            f"lengths is {values.dtype} {list(values.shape)}. Give whole numbers from 0 to "
+            f"{_MAX_LENGTH:,}: frames as [records], or frames and tokens as [records, 2]."
+        )
+    frames, tokens = values.T if values.ndim == 2 else (values, np.ones_like(values))
+    source = buckets.Lengths(frames, tokens, np.ones(len(values), bool), Fraction(1))
+    return Plan(buckets.group([source], config), [source.weight], config, seed, shuffle, num_epochs)
+
+
+def batch_by_length(
+    dataset: grain.MapDataset,
+    lengths: Any,
+    *,
+    seed: int = 0,
+    shuffle: bool = True,
+    num_epochs: int = 1,
+    shard_index: int = 0,
+    shard_count: int = 1,
+    **batch: Any,
+) -> grain.MapDataset:
+    """Shuffles a dataset into padded batches of a few static shapes.
+
+    Args:
+        dataset: Not yet shuffled, mixed or filtered. Its elements are dicts, or bare arrays, which
+            become the field `data`. Axes that follow the lengths are padded with 0.
+        lengths: Each element's frames [n], or its frames and tokens [n, 2]. An element that
+            disagrees raises DataError when it is read.
+        seed: Decides the order.
+        shuffle: False keeps the dataset's order within each bucket.
+        num_epochs: 0 is endless.
+        shard_index: Which of the equal runs of each batch's rows to give.
+        shard_count: How many runs there are.
+        **batch: The fields of `config.batch`, such as `frame_budget` or `size`.
+
+    Returns:
+        A dataset whose element n is step n: the padded fields, `lengths` and `valid`.
+    """
+    plan = plan_lengths(lengths, batch, seed, shuffle, num_epochs)
+    lengths = np.asarray(lengths, np.int32)
+    if len(dataset) != len(lengths):
+        raise ConfigError(f"The dataset has {len(dataset)} elements, and lengths {len(lengths)}.")
+    if not isinstance(dataset, grain.MapDataset):
+        dataset = grain.MapDataset.source(dataset)
+    records = dataset.map(_as_record)
+    probes = probing.probe(records, plan)
+    if None in probes.values():
+        raise ConfigError("The dataset is filtered. Filter the data and the lengths beforehand.")
+    probed = dict(zip(("frames", "tokens"), np.atleast_2d(lengths[list(probes)].T), strict=False))
+    found = fields.infer(list(probes.values()), probed)
+    measured = _measured(found)
+    if missing := [name for name in probed if name not in measured]:
+        raise DataError(
+            f"No array in the dataset's elements has an axis as long as lengths gives for "
+            f"{missing[0]}. Pass the true lengths, and a dataset that is not yet shuffled."
+        )
+    batches = operation.Batches(
+        records.map_with_index(_CheckLengths(lengths, measured)),
+        plan,
+        {**found, "lengths": fields.Field(np.int32, lengths.shape[1:])},
+        Shard.of(shard_index, shard_count, plan.shapes),
+        ErrorsConfig(policy=Policy.RAISE),
+        "element {}".format,
+    )
+    return operation.Prefetched(batches, LoaderConfig().threads)
+
+
+def _as_record(element: Any) -> Record:
+    if isinstance(element, tuple):
+        raise ConfigError("The dataset's elements are tuples. Map them to dicts first.")
+    return dict(element) if isinstance(element, Mapping) else {"data": element}
+
+
+_Measured = dict[str, tuple[tuple[str, ...], int, int]]
+"""For `frames` and `tokens`: the keys that lead to an array that has them, its axis and scale."""
+
+
+def _measured(found: fields.Fields, keys: tuple[str, ...] = ()) -> _Measured:
+    measured: _Measured = {}
+    for key, field in found.items():
+        if isinstance(field, fields.Field):
+            for i, axis in enumerate(field.shape):
+                if isinstance(axis, fields.Axis):
+                    measured.setdefault(axis.name, ((*keys, key), i, axis.scale))
+        else:
+            measured = _measured(field, (*keys, key)) | measured
+    return measured
+
+
+@dataclasses.dataclass(frozen=True)
+class _CheckLengths(grain.transforms.MapWithIndex):
+    lengths: Array
+    measured: _Measured
+
+    def map_with_index(self, index: int, record: Record) -> Record:
+        declared = self.lengths[index % len(self.lengths)]
+        for name, length in zip(("frames", "tokens"), np.atleast_1d(declared), strict=False):
+            keys, axis, scale = self.measured[name]
+            value: Any = record
+            for key in keys:
+                value = value[key]
+            if np.shape(value)[axis] != length * scale:
+                raise DataError(
+                    f"its {keys[-1]} is {np.shape(value)[axis]} long, but lengths says {length}. "
+                    "Pass the true lengths, and a dataset that is not yet shuffled."
+                )
+        return {**record, "lengths": declared}

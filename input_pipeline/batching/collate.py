@@ -1,0 +1,163 @@
+"""Turns records into a batch of a planned shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import memory
+from input_pipeline.batching import padding
+from input_pipeline.batching.fields import Axis, Field, Fields
+from input_pipeline.plan.shapes import Shape
+from input_pipeline.records import Array, Batch, Record
+
+
+class UnusableRowError(Exception):
+    """A record does not fit its fields, so it is a bad record."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+class OutgrownError(UnusableRowError):
+    """A record is longer than the plan knew, which is a mistake in the setup and not the data."""
+
+
+class Collation:
+    """One batch in the making.
+
+    Attributes:
+        batch: The result. Its large arrays are filled by `finish`.
+        real_frames: The frames of its valid rows, without padding. 0 if no field has frames.
+        padded_frames: The frames of all its rows, with padding.
+    """
+
+    def __init__(
+        self,
+        fields: Fields,
+        records: Sequence[Record],
+        shape: Shape,
+        valid: Array,
+        trim: bool = False,
+    ) -> None:
+        """Lays the batch out, to `shape` or with `trim` to its longest row.
+
+        A row that is not `valid` is cut if it is too long.
+        """
+        self._shape, self._valid, self._trim = shape, valid, trim
+        self._names: list[str] = []
+        self._jobs: list[list[int]] = []
+        self._inputs: list[list[Array]] = []
+        self._widths: list[Array] = []
+        self.real_frames = self.padded_frames = 0
+        self.batch = self._collate(fields, records)
+        self.batch["valid"] = valid
+
+    def finish(self) -> list[UnusableRowError]:
+        """Fills the arrays, and returns an error for each row with values that are not finite."""
+        if not (self._jobs and len(self._valid)):
+            return []
+        addresses = np.array([[array.ctypes.data for array in own] for own in self._inputs])
+        not_finite = np.zeros(addresses.shape, bool)
+        padding.pad(np.array(self._jobs), addresses, np.array(self._widths), not_finite)
+        if not not_finite.any():
+            return []
+        names = {row: self._names[field] for field, row in np.argwhere(not_finite).tolist()}
+        return [
+            UnusableRowError(row, f"its {name} holds NaN or infinity. Compute it anew.")
+            for row, name in names.items()
+        ]
+
+    def _collate(self, fields: Fields, records: Sequence[Record]) -> Batch:
+        batch: Batch = {}
+        for name, field in fields.items():
+            try:
+                values = [record[name] for record in records]
+            except KeyError:
+                row = next(i for i, record in enumerate(records) if name not in record)
+                raise UnusableRowError(row, f"it has no {name!r}.") from None
+            if not isinstance(field, Field):
+                batch[name] = self._collate(field, values)
+            elif field.dtype is None:
+                batch[name] = values
+            elif not field.shape:
+                batch[name] = _scalars(name, values, np.dtype(field.dtype))
+            else:
+                batch.update(self._padded(name, field, values))
+        return batch
+
+    def _padded(self, name: str, field: Field, values: list[Any]) -> Batch:
+        sizes = [n.size(self._shape) if isinstance(n, Axis) else n for n in field.shape]
+        dtype = np.dtype(field.dtype)
+        widen = (
+            padding.CAN_WIDEN
+            and dtype == np.float32
+            and all(getattr(value, "dtype", None) == _FLOAT16 for value in values)
+        )
+        arrays = _contiguous(name, values, _FLOAT16 if widen else dtype)
+        shapes = self._checked_shapes(name, field, arrays, sizes)
+        if self._trim:
+            sizes = np.minimum(sizes, shapes.max(axis=0)).tolist()
+        out = memory.empty((len(values), *sizes), dtype)
+        axes = [i for i, n in enumerate(field.shape) if isinstance(n, Axis)] or [0]
+        if len(axes) > 1:
+            out.fill(field.fill)
+            for row, array in enumerate(arrays):
+                kept = tuple(map(slice, np.minimum(array.shape, sizes)))
+                out[row][kept] = array[kept]
+        else:
+            self._names.append(name)
+            self._jobs.append(padding.job(out, axes[0], field.fill, widen, field.finite))
+            self._inputs.append(arrays)
+            self._widths.append(shapes[:, axes[0] :].prod(axis=1))
+
+        axis, lengths = field.shape[axes[0]], np.minimum(shapes[:, axes[0]], sizes[axes[0]])
+        if isinstance(axis, Axis) and axis.name == "frames" and not self.padded_frames:
+            self.real_frames = int(lengths[self._valid].sum()) // axis.scale
+            self.padded_frames = len(values) * sizes[axes[0]] // axis.scale
+        return (
+            {name: out, field.lengths: lengths.astype(np.int32)} if field.lengths else {name: out}
+        )
+
+    def _checked_shapes(
+        self, name: str, field: Field, arrays: list[Array], sizes: list[int]
+    ) -> Array:
+        rank = len(sizes)
+        found = [a.shape if a.ndim == rank else (-1,) * rank for a in arrays]
+        shapes = np.array(found, np.int64).reshape(len(arrays), rank)
+        for i, (own, size) in enumerate(zip(field.shape, sizes, strict=True)):
+            wrong = shapes[:, i] < 0 if isinstance(own, Axis) else shapes[:, i] != size
+            if wrong.any():
+                row = int(wrong.argmax())
+                wanted = ", ".join(n.name if isinstance(n, Axis) else str(n) for n in field.shape)
+                cause = f"its {name} has shape {list(arrays[row].shape)}, not [{wanted}]."
+                raise UnusableRowError(row, cause)
+            if isinstance(own, Axis):
+                outgrown = (shapes[:, i] > size + own.slack) & self._valid
+                if outgrown.any():
+                    row = int(outgrown.argmax())
+                    cause = f"its {name} is {shapes[row, i]} long, but the plan allows {size}."
+                    raise OutgrownError(row, cause)
+        return shapes
+
+
+_FLOAT16 = np.dtype(np.float16)
+
+
+def _contiguous(name: str, values: list[Any], dtype: np.dtype[Any]) -> list[Array]:
+    arrays: list[Array] = []
+    try:
+        for value in values:
+            arrays.append(np.asarray(value, dtype, "C"))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UnusableRowError(len(arrays), f"its {name} is not {dtype}: {error}.") from None
+    return arrays
+
+
+def _scalars(name: str, values: list[Any], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.array(values, dtype).reshape(len(values))
+    except (TypeError, ValueError, OverflowError):
+        row = next(i for i, array in enumerate(_contiguous(name, values, dtype)) if array.ndim)
+        raise UnusableRowError(row, f"its {name} is not a single number.") from None

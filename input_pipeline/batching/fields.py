@@ -1,0 +1,91 @@
+"""Says how each value of a record becomes a field of a batch."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from input_pipeline.errors import ConfigError
+from input_pipeline.plan.shapes import Shape
+
+
+class Axis(NamedTuple):
+    """An axis that is padded to the bucket's `frames` or `tokens`, times `scale`.
+
+    A record may be up to `slack` longer than that, and is then cut.
+    """
+
+    name: str
+    scale: int = 1
+    slack: int = 0
+
+    def size(self, shape: Shape) -> int:
+        return int(getattr(shape, self.name)) * self.scale
+
+
+FRAMES, TOKENS = Axis("frames"), Axis("tokens")
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One field of a batch.
+
+    Attributes:
+        dtype: None keeps the values in a list, as for strings.
+        shape: One record's shape.
+        fill: The padding.
+        lengths: Names a field, if any, for the true sizes along the padded axis.
+        finite: Whether NaN or infinity makes a record bad.
+    """
+
+    dtype: npt.DTypeLike | None
+    shape: tuple[int | Axis, ...] = ()
+    fill: float = 0
+    lengths: str = ""
+    finite: bool = False
+
+
+Fields: TypeAlias = Mapping[str, "Field | Fields"]
+
+
+def infer(records: Sequence[Mapping[str, Any]], lengths: Mapping[str, Sequence[int]]) -> Fields:
+    """Works out fields from a few records, whose `frames` and `tokens` are in `lengths`.
+
+    An axis that follows one of those is padded. An array with an axis that varies in some other
+    way stays in a list.
+    """
+    fields: dict[str, Field | Fields] = {}
+    for key in {key: None for record in records for key in record}:
+        if not all(key in record for record in records):
+            raise ConfigError(f"Only some records have {key!r}. Give every record the same keys.")
+        values = [record[key] for record in records]
+        nested = all(isinstance(value, Mapping) for value in values)
+        fields[key] = infer(values, lengths) if nested else _infer_field(values, lengths)
+    return fields
+
+
+def _infer_field(values: list[Any], lengths: Mapping[str, Sequence[int]]) -> Field:
+    try:
+        arrays = [np.asarray(value) for value in values]
+    except (ValueError, TypeError):
+        return Field(None)
+    if any(a.dtype.kind in "OSUMmc" or a.ndim != arrays[0].ndim for a in arrays):
+        return Field(None)
+    shape: list[int | Axis] = []
+    for sizes in zip(*(array.shape for array in arrays), strict=True):
+        axes = [Axis(name, max(1, max(sizes) // max(1, *own))) for name, own in lengths.items()]
+        fits = [a for a in axes if list(sizes) == [a.scale * n for n in lengths[a.name]]]
+        constant = len(set(sizes)) == 1
+        if fits and (not constant or fits[0].scale == 1):
+            shape.append(fits[0])
+        elif constant:
+            shape.append(sizes[0])
+        else:
+            return Field(None)
+    dtype = np.result_type(*(array.dtype for array in arrays))
+    if not any(hasattr(value, "dtype") for value in values):  # Python's numbers have no width.
+        small = dtype.kind == "i" and all(np.abs(a).max(initial=0) < 2**31 for a in arrays)
+        dtype = np.dtype(np.int32 if small else np.float32 if dtype.kind == "f" else dtype)
+    return Field(dtype, tuple(shape))

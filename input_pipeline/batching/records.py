@@ -1,0 +1,92 @@
+"""The records of all sources as one `grain.MapDataset`, and transforms on datasets."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import grain
+
+from input_pipeline import activity
+from input_pipeline.errors import ConfigError, printable
+from input_pipeline.plan.shuffling import hash_of
+from input_pipeline.sources.source import Source
+
+
+class Records(grain.MapDataset):
+    """Sources end to end. `grain.MapDataset.source` would cost 13 us a record in telemetry."""
+
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        super().__init__()
+        self.names, self.sources = list(sources), list(sources.values())
+        self.starts = [0, *itertools.accumulate(map(len, self.sources))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __str__(self) -> str:
+        return "Records"
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        source, row = self.locate(index % self.starts[-1])
+        return self.sources[source].read(row)
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """Returns which source holds a record, and its row there."""
+        source = bisect.bisect_right(self.starts, number) - 1
+        return source, number - self.starts[source]
+
+    def describe(self, number: int) -> dict[str, Any]:
+        """Returns `source`, `id`, `path` and what else the index knows of a record."""
+        source, row = self.locate(number)
+        return {"source": self.names[source], **self.sources[source].describe(row)}
+
+    def name_of(self, number: int) -> str:
+        """Names a record for a message."""
+        known = self.describe(number)
+        return printable(f'record "{known["id"]}" of {known["source"]} ({known["path"]})')
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """Publishes its number before it runs."""
+
+    number: int
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        activity.current.board[activity.STAGE] = self.number
+        return self.function(*arguments)
+
+
+def stage_name(transform: Any) -> str:
+    """Names a transform for a message."""
+    return str(getattr(transform, "__name__", type(transform).__name__))
+
+
+def apply(
+    dataset: grain.MapDataset, transforms: Sequence[Any], first_stage: int, seed: int
+) -> grain.MapDataset:
+    """Applies Grain maps or plain functions. Each random one gets a seed of its own."""
+    seeds = (hash_of(seed, i) % 2**32 for i in itertools.count())
+    for stage, transform in enumerate(transforms, first_stage):
+        if isinstance(transform, grain.transforms.RandomMap):
+            dataset = dataset.random_map(_Stage(stage, transform.random_map), seed=next(seeds))
+        elif isinstance(transform, grain.transforms.Map):
+            dataset = dataset.map(_Stage(stage, transform.map))
+        elif isinstance(transform, grain.transforms.Filter):
+            raise ConfigError(
+                f"{stage_name(transform)} is a Filter, but batches are planned before records are "
+                "read. Filter the manifest instead, or set max_frames and max_tokens."
+            )
+        elif callable(transform) and not isinstance(transform, type):
+            dataset = dataset.map(_Stage(stage, transform))
+        else:
+            raise ConfigError(
+                f"{transform!r:.80} is no transform. Give a function, or an instance of "
+                "grain.transforms.Map or RandomMap."
+            )
+    return dataset

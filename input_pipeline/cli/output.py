@@ -1,0 +1,56 @@
+"""What commands print for people."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from input_pipeline.errors import printable
+
+
+class Output:
+    """Prints plain text, with control characters escaped. With `quiet`, keeps stdout empty."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._quiet:  # A user's config or transform may print.
+            self._exits.enter_context(contextlib.redirect_stdout(sys.stderr))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def line(self, text: str = "") -> None:
+        if not self._quiet:
+            print(printable(text), flush=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 0) -> None:
+        """Prints columns, of which the first `left` are aligned to the left."""
+        lines = [list(header), *([printable(cell) for cell in row] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for cells in lines:
+            aligned = [
+                cell.ljust(width) if i < left else cell.rjust(width)
+                for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
+            ]
+            self.line(f"  {'  '.join(aligned)}".rstrip())
+
+    def fields(self, batch: dict[str, Any], prefix: str = "") -> None:
+        """Prints the dtype and shape of each field of a batch."""
+        for name, value in batch.items():
+            if isinstance(value, dict):
+                self.fields(value, f"{prefix}{name}.")
+            else:
+                self.line(f"  {prefix + name:<24} {value.dtype} {list(value.shape)}")
+
+
+def size(count: float) -> str:
+    """Formats a number of bytes."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

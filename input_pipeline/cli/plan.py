@@ -1,0 +1,77 @@
+"""Shows steps, shapes, padding and the mix, from the index alone."""
+
+import argparse
+from typing import Any
+
+from input_pipeline.cli import configuring
+from input_pipeline.cli.output import Output, size
+
+_MAX_SOURCES_SHOWN = 40
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds this command's flags."""
+    configuring.add_flags(parser)
+
+
+def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
+    """Prints the plan's summary, and returns it."""
+    config = configuring.config_from(arguments)
+
+    from input_pipeline.assembly import Assembly
+    from input_pipeline.diagnose.summary import summarize
+
+    summary = summarize(Assembly(config))
+    show(summary, output)
+    output.line()
+    output.table(
+        ["rows", "frames", "tokens", "batches", "records", "batch size"],
+        [[*list(shape.values())[:5], size(shape["bytes"])] for shape in summary["shapes"]],
+    )
+    return summary
+
+
+def show(summary: dict[str, Any], output: Output) -> None:
+    """Prints the sources and the headline figures of a plan."""
+    sources = summary["sources"][:_MAX_SOURCES_SHOWN]
+    if any(source["synthetic_sample"] for source in sources):
+        output.line("Reading the bundled synthetic sample. Pass --data=PATH to read your own data.")
+    output.table(
+        ["source", "split", "records", "weight", "repeats", "of records", "of frames"],
+        [
+            [
+                source["name"],
+                source["split"] or "(has none: used whole)",
+                f"{source['records']:,}",
+                f"{source['weight']:.4g}",
+                f"{source['repeats_per_epoch']:.3g}",
+                f"{100 * source['share_of_records']:.3g}%",
+                f"{100 * source['share_of_frames']:.3g}%",
+            ]
+            for source in sources
+        ],
+        left=2,
+    )
+    if hidden := len(summary["sources"]) - len(sources):
+        output.line(f"  and {hidden} more, which --json lists")
+    for source in sources:
+        for reason, count in source["filtered"].items():
+            output.line(f"Filtered from {source['name']}: {count:,} {reason}")
+
+    limit, unit = (
+        (summary["size"], "rows") if summary["size"] else (summary["frame_budget"], "frames")
+    )
+    each = limit // summary["replicas"]
+    per_replica = f" ({each:,} for each of {summary['replicas']} replicas)" if each < limit else ""
+    largest = size(max(shape["bytes"] for shape in summary["shapes"]))
+    output.line(
+        f"Plan: {summary['steps_per_epoch']:,} steps an epoch in {len(summary['shapes'])} shapes. "
+        f"A global batch has up to {limit:,} {unit}{per_replica} and {largest}."
+    )
+    padding = summary["padding"]
+    output.line(
+        f"Padding: {padding['frames']:.1%} of frames, {padding['tokens']:.1%} of tokens, "
+        f"{padding['cells']:.1%} of frames x tokens. An epoch's last batches: "
+        f"{summary['duplicates']:,} duplicates, {summary['filler']:,} filler rows, "
+        f"{summary['dropped']:,} dropped."
+    )

@@ -1,0 +1,163 @@
+"""The settings that all recipes share. docs/config.md describes each."""
+
+import dataclasses
+import enum
+import math
+import os
+import pathlib
+from typing import Any, TypeVar
+
+import platformdirs
+
+from input_pipeline.config.section import Section, parse_size, validated, within
+from input_pipeline.errors import ConfigError
+
+SAMPLES = str(pathlib.Path(__file__).parents[1] / "samples")
+"""The folder of the bundled samples, all of which are synthetic."""
+
+_MAX_DEFAULT_THREADS = 16
+
+
+def usable_cores() -> int:
+    """Counts the cores that this process may use, within its affinity and container quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = pathlib.Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No such file, or the quota is "max".
+        return cores or 1
+
+
+def _default_cache_dir() -> str:
+    return os.environ.get("INPUT_PIPELINE_CACHE") or platformdirs.user_cache_dir("input_pipeline")
+
+
+class Remainder(enum.StrEnum):
+    """What becomes of a bucket's last, partly full batch."""
+
+    FILL = "fill"
+    PAD = "pad"
+    DROP = "drop"
+
+
+class Policy(enum.StrEnum):
+    """What becomes of a bad record's row."""
+
+    REPLACE = "replace"
+    MASK = "mask"
+    RAISE = "raise"
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class SourceConfig(Section):
+    """One dataset: a `path`, or a Grain `source` with what is known of its records in `index`."""
+
+    path: str = ""
+    format: str = "auto"
+    split: str = ""
+    weight: float = within(1.0, 0, 1e6)
+    lang: str = ""
+    spk: str = ""
+    source: Any = None
+    index: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def check(self, where: str) -> None:
+        if bool(self.path) == (self.source is not None):
+            raise ConfigError(f"{where} needs either a path or a source. Set exactly one.")
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class BatchConfig(Section):
+    """The size and shapes of global batches."""
+
+    frame_budget: int = within(0, 0, 2**32)
+    size: int = within(0, 0, 2**24)
+    replicas: int = within(1, 1, 2**16)
+    max_shapes: int = within(32, 1, 128)
+    row_multiple: int = within(8, 1, 2**16)
+    max_rows: int = within(0, 0, 2**24)
+    max_cells: int = within(0, 0, 2**44)
+    remainder: Remainder = Remainder.FILL
+    token_cost: float = within(0.25, 0, 100)
+    frame_edges: tuple[int, ...] = within((), 1, 2**24)
+    token_edges: tuple[int, ...] = within((), 1, 2**24)
+
+    def check(self, where: str) -> None:
+        if bool(self.frame_budget) == bool(self.size):
+            raise ConfigError(
+                f"{where}.frame_budget={self.frame_budget} and {where}.size={self.size}: "
+                "exactly one of them must be above 0. Set the other to 0."
+            )
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class LoaderConfig(Section):
+    """How batches are loaded. None of this changes what they hold."""
+
+    threads: int = dataclasses.field(
+        default_factory=lambda: min(usable_cores(), _MAX_DEFAULT_THREADS),
+        metadata={"range": (0, 1024)},
+    )
+    processes: int = within(0, 0, 1024)
+    prefetch_bytes: int | str = "2gb"
+    timeout: float = within(0.0, 0)
+
+    def check(self, where: str) -> None:
+        parse_size(self.prefetch_bytes, f"{where}.prefetch_bytes")
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class ErrorsConfig(Section):
+    """How bad records are handled."""
+
+    policy: Policy = Policy.REPLACE
+    max_rate: float = within(0.02, 0, 1)
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class CacheConfig(Section):
+    """Where indexes and downloads are kept."""
+
+    dir: str = dataclasses.field(default_factory=_default_cache_dir)
+    limit: int | str = "100gb"
+
+    def check(self, where: str) -> None:
+        parse_size(self.limit, f"{where}.limit")
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class Config(Section):
+    """The fields of every recipe's config."""
+
+    sources: dict[str, SourceConfig] = dataclasses.field(default_factory=dict)
+    split: str = "train"
+    seed: int = within(0, 0, 2**63 - 1)
+    shuffle: bool = True
+    num_epochs: int = within(0, 0, 2**31)
+    evaluation: bool = False
+    record_transforms: tuple[Any, ...] = ()
+    batch_transforms: tuple[Any, ...] = ()
+    batch: BatchConfig = dataclasses.field(default_factory=BatchConfig)
+    loader: LoaderConfig = dataclasses.field(default_factory=LoaderConfig)
+    errors: ErrorsConfig = dataclasses.field(default_factory=ErrorsConfig)
+    cache: CacheConfig = dataclasses.field(default_factory=CacheConfig)
+
+    def check(self, where: str) -> None:
+        if not any(source.weight for source in self.sources.values()):
+            raise ConfigError(
+                f"{where}.sources has no source with a weight above 0. "
+                "Add an ip.SourceConfig, or pass --data=PATH."
+            )
+
+
+_C = TypeVar("_C", bound=Config)
+
+
+def for_evaluation(config: _C, split: str = "validation") -> _C:
+    """Returns a copy of `config` that gives each record of `split` once, in order, unaugmented."""
+    copy = validated(config)
+    copy.split, copy.shuffle, copy.num_epochs, copy.evaluation = split, False, 1, True
+    copy.batch.remainder = Remainder.PAD
+    for source in copy.sources.values():
+        source.split, source.weight = "", 1.0
+    return copy

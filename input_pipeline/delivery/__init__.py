@@ -1,0 +1,1 @@
+"""Gets batches to their consumer: workers, prefetching, iterator state, JAX and torch."""

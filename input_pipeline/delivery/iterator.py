@@ -1,0 +1,183 @@
+"""The iterator that `to_numpy` and `to_jax` return. It alone owns the step and the counters."""
+
+import asyncio
+import json
+import logging
+import operator
+import time
+import weakref
+from collections.abc import Awaitable
+from typing import Any, Self
+
+import grain
+import numpy as np
+
+from input_pipeline import activity, memory
+from input_pipeline.batching.bad_records import Ledger
+from input_pipeline.config.section import parse_size
+from input_pipeline.delivery import pickling
+from input_pipeline.delivery.feed import Feed
+from input_pipeline.delivery.prefetch import Convert, Prefetcher, attempt, converted
+from input_pipeline.delivery.processes import ProcessWorker
+from input_pipeline.delivery.workers import Loaded, LocalWorker, Worker
+from input_pipeline.errors import ConfigError, DataError, StateError
+
+_logger = logging.getLogger(__name__)
+
+STALL_SECONDS = 60.0
+"""A wait this long gets a warning, and so does each doubling of it."""
+
+_STATE_FILE = "state.json"
+
+
+def checked_step(step: Any) -> int:
+    """Returns a user's step number as an int."""
+    if not hasattr(step, "__index__") or not 0 <= operator.index(step) < 2**63:
+        raise ConfigError(f"{step!r:.30} is no step. Steps are whole numbers from 0.")
+    return operator.index(step)
+
+
+class BatchIterator(grain.DatasetIterator):
+    """Yields steps in order. For one consumer thread; loading starts at the first `next`.
+
+    An error never advances the step: the next call tries the same step again.
+    """
+
+    def __init__(self, feed: Feed, start_step: int, convert: Convert | None = None) -> None:
+        super().__init__()
+        self._prefetcher: Prefetcher | None = None
+        self._is_closed = False
+        self._feed, self._convert, self._step = feed, convert, checked_step(start_step)
+        self._ledger = Ledger(feed.config.errors.max_rate)
+        self._counts = dict.fromkeys(["batches", "records", "real_frames", "padded_frames"], 0)
+        self._waited = 0.0
+        self._source_ends = np.array(feed.records.starts[1:])
+        self._by_source = np.zeros(len(self._source_ends), np.int64)
+
+    def __next__(self) -> Any:
+        if self._is_closed:
+            raise ValueError("The iterator is closed.")
+        if self._step >= self._feed.num_steps:
+            raise StopIteration
+        started = time.perf_counter()
+        self.start_prefetch()
+        if self._prefetcher:
+            outcome = self._wait(self._prefetcher)
+        else:
+            worker = LocalWorker(self._feed.dataset)
+            outcome = converted(attempt(lambda: worker.load(self._step)), self._convert)
+        if isinstance(outcome, BaseException):
+            try:
+                raise outcome
+            finally:
+                del outcome  # Or a cycle would keep an abandoned iterator's workers alive.
+        self._count(outcome.report)
+        self._waited += time.perf_counter() - started
+        self._step += 1
+        return outcome.batch
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position as a small JSON dict, which is the same on every host."""
+        return self._feed.signature.state(self._step)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes to a saved position, in constant time. Raises StateError if it is another run's."""
+        self._step = self._feed.signature.step_of(state)
+        if self._prefetcher:
+            self._prefetcher.seek(self._step)
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """Orbax's hook. Grain's own names its file by the process count, which may change."""
+        import jax
+
+        text, is_first = json.dumps(self.get_state()), jax.process_index() == 0
+
+        async def write() -> None:
+            if is_first:
+                folder = await directory.await_creation()
+                await asyncio.to_thread((folder / _STATE_FILE).write_text, text)
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """Orbax's hook, which reads what `save` wrote on any number of processes."""
+
+        async def read() -> None:
+            path = directory / _STATE_FILE
+            try:
+                state = json.loads(await asyncio.to_thread(path.read_text))
+            except (OSError, ValueError) as error:
+                raise StateError(f"{path}: {error}. Restore another checkpoint.") from error
+            self.set_state(state)
+
+        return read()
+
+    def stats(self) -> dict[str, float]:
+        """Returns counts since this iterator was made, for this host's rows, as plain numbers."""
+        shares = self._by_source / max(self._counts["records"], 1)
+        names = (f"share/{name}" for name in self._feed.records.names)
+        return {
+            "step": self._step,
+            **self._counts,
+            "wait_seconds": self._waited,
+            "bad_records": len(self._ledger.bad),
+            **dict(zip(names, shares.tolist(), strict=True)),
+        }
+
+    def start_prefetch(self) -> None:
+        """Starts loading now, for instance while the model compiles."""
+        feed, loader = self._feed, self._feed.config.loader
+        if self._prefetcher or self._is_closed or not (loader.threads or loader.processes):
+            return
+        workers: list[Worker] = [LocalWorker(feed.dataset) for _ in range(loader.threads)]
+        if loader.processes:
+            pickled = pickling.dumps(feed.dataset)
+            workers = [ProcessWorker(pickled, feed.whereabouts) for _ in range(loader.processes)]
+        steps = range(self._step, feed.num_steps)
+        max_bytes = parse_size(loader.prefetch_bytes, "config.loader.prefetch_bytes")
+        self._prefetcher = Prefetcher(workers, self._convert, steps, max_bytes, feed.batch_bytes)
+        # This also runs at exit, while threads can still finish cleanly.
+        self._stop_prefetcher = weakref.finalize(self, self._prefetcher.close)
+
+    def close(self) -> None:
+        """Stops the workers. Batches already handed out stay as they are."""
+        self._is_closed = True
+        if self._prefetcher:
+            self._stop_prefetcher()
+            self._prefetcher = None
+            memory.release_idle()
+
+    def _wait(self, prefetcher: Prefetcher) -> Loaded | BaseException:
+        if prefetcher.head != self._step:  # The last call ended in an error.
+            prefetcher.seek(self._step)
+        timeout = self._feed.config.loader.timeout
+        since, warn_after = time.monotonic(), STALL_SECONDS
+        while (outcome := prefetcher.take(min(timeout or 1.0, 1.0) / 4)) is None:
+            boards = [w.board for w in prefetcher.workers if w.board[activity.STEP] >= 0]
+            if not boards:  # Starting a process is no stall.
+                since = time.monotonic()
+            waited = time.monotonic() - since
+            if waited >= warn_after or 0 < timeout <= waited:
+                boards.sort(key=lambda board: board[activity.STEP])
+                places = "; ".join(map(self._feed.whereabouts, boards[:8]))
+                stall = f"Waited {waited:.0f} s for step {self._step}. In flight: {places}."
+                if 0 < timeout <= waited:
+                    raise DataError(f"{stall} Check the first, or raise config.loader.timeout.")
+                _logger.warning("%s", stall)
+                warn_after *= 2
+        return outcome
+
+    def _count(self, report: activity.Report) -> None:
+        self._ledger.enter(report)
+        self._counts["batches"] += 1
+        self._counts["records"] += len(report.numbers)
+        self._counts["real_frames"] += report.real_frames
+        self._counts["padded_frames"] += report.padded_frames
+        sources = self._source_ends.searchsorted(report.numbers, side="right")
+        self._by_source += np.bincount(sources, minlength=len(self._by_source))

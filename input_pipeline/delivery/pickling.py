@@ -1,0 +1,54 @@
+"""Pickles a dataset for a fresh interpreter, with the functions and classes that users defined."""
+
+import io
+import sys
+import threading
+import types
+from typing import Any
+
+import cloudpickle
+
+from input_pipeline.errors import ConfigError
+
+_registry_lock = threading.Lock()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Also sends by value what is in a module loaded from a path, as ml_collections loads one."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self.registered: list[types.ModuleType] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        name = value.__module__ if isinstance(value, type | types.FunctionType) else None
+        if isinstance(name, str) and name not in self._seen:
+            self._seen.add(name)
+            module = sys.modules.get(name)
+            if module and "." not in name and not _importable(name):
+                cloudpickle.register_pickle_by_value(module)
+                self.registered.append(module)
+        return super().reducer_override(value)
+
+
+def _importable(name: str) -> bool:
+    return any(finder.find_spec(name, None) for finder in sys.meta_path)
+
+
+def dumps(dataset: Any) -> bytes:
+    """Pickles `dataset`, or raises ConfigError that says what cannot be."""
+    file = io.BytesIO()
+    with _registry_lock:
+        pickler = _Pickler(file)
+        try:
+            pickler.dump(dataset)
+        except Exception as error:
+            raise ConfigError(
+                f"Your source, tokenizer or transforms cannot go to a worker process ({error}). "
+                "Open files and models on first use, or set loader.processes=0."
+            ) from error
+        finally:
+            for module in pickler.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()

@@ -1,0 +1,172 @@
+"""Hands steps to workers ahead of the consumer, and hands their batches back in order."""
+
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import activity
+from input_pipeline.delivery.workers import Loaded, Worker
+from input_pipeline.records import Batch
+
+_CONVERTED_AHEAD = 2  # Only this many batches wait in a device's memory.
+_JOIN_SECONDS = 2.0
+
+Convert = Callable[[Batch], Any]
+
+
+def bytes_in(value: Any, rows: int | None = None) -> int:
+    """Counts the bytes of the arrays in a batch, or in so many `rows` like its own."""
+    if isinstance(value, dict):
+        return sum(bytes_in(inner, rows) for inner in value.values())
+    if not isinstance(value, np.ndarray):
+        return 0
+    return value.nbytes if rows is None else rows * math.prod(value.shape[1:]) * value.itemsize
+
+
+class Prefetcher:
+    """Runs each worker on a daemon thread, and `convert` on one more."""
+
+    def __init__(
+        self,
+        workers: Sequence[Worker],
+        convert: Convert | None,
+        steps: range,
+        max_bytes: int,
+        batch_bytes: int,
+    ) -> None:
+        """Starts at once. At most `max_bytes` of batches are ahead, but always one batch."""
+        self.workers, self._convert = workers, convert
+        self._max_bytes, self._batch_bytes = max_bytes, max(batch_bytes, 1)
+        self._head = self._next_to_load = self._next_to_convert = steps.start
+        self._stop = steps.stop
+        self._generation = 0  # Work begun before a seek is thrown away.
+        self._closed = False
+        self._loaded: dict[int, Loaded | BaseException] = {}
+        self._done = {} if convert else self._loaded
+        self._lock = threading.RLock()  # The garbage collector may close us on any thread.
+        self._can_load, self._can_convert, self._can_take = (
+            threading.Condition(self._lock) for _ in range(3)
+        )
+        jobs: list[tuple[Any, Any]] = [(self._load_steps, worker) for worker in workers]
+        jobs += [(self._convert_steps, convert)] if convert else []
+        self._threads = [
+            threading.Thread(target=job, args=[argument], name="input_pipeline", daemon=True)
+            for job, argument in jobs
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def take(self, timeout: float) -> Loaded | BaseException | None:
+        """Returns the next step's outcome, or None if it is not ready within `timeout` seconds."""
+        with self._lock:
+            self._can_take.wait_for(lambda: self._head in self._done or self._closed, timeout)
+            if self._closed:
+                raise ValueError("The iterator is closed.")
+            outcome = self._done.pop(self._head, None)
+            if outcome is not None:
+                self._head += 1
+                self._can_load.notify()
+                self._can_convert.notify()
+            return outcome
+
+    @property
+    def head(self) -> int:
+        """The step that `take` gives next."""
+        return self._head
+
+    def seek(self, step: int) -> None:
+        """Throws away what is ahead and goes on from `step`."""
+        with self._lock:
+            self._generation += 1
+            self._head = self._next_to_load = self._next_to_convert = step
+            self._loaded.clear()
+            self._done.clear()
+            for worker in self.workers:
+                worker.board[activity.CANCELLED] = 1
+            self._can_load.notify_all()
+
+    def close(self) -> None:
+        """Stops the workers. A thread that is stuck in a record is left behind, as a daemon."""
+        with self._lock:
+            self._closed = True
+            self.seek(self._stop)
+            self._can_convert.notify_all()
+            self._can_take.notify_all()
+        for worker in self.workers:
+            worker.interrupt()
+        if threading.current_thread() not in self._threads:
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for thread in self._threads:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _has_room(self) -> bool:
+        depth = min(max(self._max_bytes // self._batch_bytes, 1), 2 * len(self.workers) + 2)
+        return self._next_to_load < min(self._head + depth, self._stop)
+
+    def _load_steps(self, worker: Worker) -> None:
+        try:
+            while self._load_step(worker):
+                pass
+        finally:
+            worker.close()
+
+    def _load_step(self, worker: Worker) -> bool:
+        with self._lock:
+            self._can_load.wait_for(lambda: self._closed or self._has_room())
+            if self._closed:
+                return False
+            step, generation = self._next_to_load, self._generation
+            self._next_to_load += 1
+            worker.board[activity.CANCELLED] = 0
+        outcome = attempt(lambda: worker.load(step))
+        with self._lock:
+            if isinstance(outcome, Loaded):  # Users' transforms may have added to the estimate.
+                self._batch_bytes = max(self._batch_bytes, bytes_in(outcome.batch))
+            if generation == self._generation:
+                self._loaded[step] = outcome
+                (self._can_convert if self._convert else self._can_take).notify()
+        return True
+
+    def _convert_steps(self, convert: Convert) -> None:
+        while self._convert_step(convert):
+            pass
+
+    def _convert_step(self, convert: Convert) -> bool:
+        def ready() -> bool:
+            step = self._next_to_convert
+            return step in self._loaded and step < self._head + _CONVERTED_AHEAD
+
+        with self._lock:
+            self._can_convert.wait_for(lambda: self._closed or ready())
+            if self._closed:
+                return False
+            step, generation = self._next_to_convert, self._generation
+            self._next_to_convert += 1
+            outcome = self._loaded.pop(step)
+        outcome = converted(outcome, convert)
+        with self._lock:
+            if generation == self._generation:
+                self._done[step] = outcome
+                self._can_take.notify()
+        return True
+
+
+def attempt(work: Callable[[], Loaded]) -> Loaded | BaseException:
+    """Returns what `work` returns or raises."""
+    try:
+        return work()
+    except BaseException as error:
+        return error
+
+
+def converted(outcome: Loaded | BaseException, convert: Convert | None) -> Loaded | BaseException:
+    """Applies `convert` to an outcome that is a batch."""
+    if isinstance(outcome, BaseException) or convert is None:
+        return outcome
+    loaded = outcome
+    return attempt(lambda: dataclasses.replace(loaded, batch=convert(loaded.batch)))

@@ -1,0 +1,67 @@
+"""The plan alone, for a torch `Dataset` that exists already."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from input_pipeline.batching.by_length import plan_lengths
+from input_pipeline.config.common import Remainder
+from input_pipeline.delivery import ranks
+from input_pipeline.delivery.iterator import checked_step
+from input_pipeline.errors import ConfigError
+from input_pipeline.plan.shapes import Shard
+
+
+class BatchSampler:
+    """A `batch_sampler` for torch's DataLoader: lists of indexes of records of like length.
+
+    All ranks get as many batches, with as many rows. Each `for` gives one epoch, and the next
+    `for` the next, unless `set_epoch` says otherwise.
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        start_step: int = 0,
+        **batch: Any,
+    ) -> None:
+        """Plans the batches.
+
+        Args:
+            lengths: Each record's frames [n], or its frames and tokens [n, 2].
+            seed: Decides the order.
+            shuffle: False keeps the dataset's order within each bucket.
+            rank: With `world_size`, by default `torch.distributed`'s.
+            world_size: How many processes share each global batch.
+            start_step: To resume, the batches that your loop has consumed over all epochs. The
+                sampler cannot know: a DataLoader draws from it ahead of your loop.
+            **batch: The fields of `config.batch`, such as `frame_budget` or `size`.
+        """
+        if batch.get("remainder") == Remainder.PAD:
+            raise ConfigError('A list of indexes cannot mark filler. Use remainder="fill".')
+        self._plan = plan_lengths(lengths, batch, seed, shuffle, num_epochs=0)
+        self._given_ranks = rank, world_size
+        self._step = checked_step(start_step)
+        self._shards: dict[tuple[int, int], Shard] = {}
+
+    def __len__(self) -> int:
+        return self._plan.steps_per_epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        place = ranks.rank_and_world_size(*self._given_ranks)
+        ranks.refuse_second_sharding(place[1])
+        if place not in self._shards:
+            self._shards[place] = Shard.of(*place, self._plan.shapes)
+        end = (self._step // len(self) + 1) * len(self)
+        for step in range(self._step, end):
+            yield self._plan.rows(step, self._shards[place]).numbers.tolist()
+        self._step = end
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` give `epoch`; from `start_step`, if that lies in it."""
+        if epoch != self._step // len(self):
+            self._step = checked_step(epoch) * len(self)

@@ -1,0 +1,59 @@
+"""What a worker does: computes `dataset[step]`, and shows where it is meanwhile."""
+
+import dataclasses
+from typing import Protocol
+
+import grain
+
+from input_pipeline import activity
+from input_pipeline.records import Batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """One shard's rows of one step."""
+
+    batch: Batch
+    report: activity.Report
+
+
+class Worker(Protocol):
+    """Loads steps one at a time, always for the same thread."""
+
+    board: memoryview
+
+    def load(self, step: int) -> Loaded: ...
+
+    def interrupt(self) -> None:
+        """Ends the work in hand as soon as it can. Any thread may call this."""
+
+    def close(self) -> None: ...
+
+
+class LocalWorker:
+    """Loads on the calling thread."""
+
+    def __init__(self, dataset: grain.MapDataset, board: memoryview | None = None) -> None:
+        self._dataset = dataset
+        self.board = activity.new_board() if board is None else board
+
+    def load(self, step: int) -> Loaded:
+        current = activity.current
+        outer = current.board, current.reports
+        reports: list[activity.Report] = []
+        current.board, current.reports = self.board, reports
+        self.board[activity.RECORD], self.board[activity.STEP] = -1, step
+        try:
+            batch = self._dataset[step]
+        except StopIteration as error:  # The consumer would take it for the end of the data.
+            raise RuntimeError(f"Step {step}: a transform raised StopIteration.") from error
+        finally:
+            self.board[activity.STEP] = -1
+            current.board, current.reports = outer
+        return Loaded(batch, reports[-1])
+
+    def interrupt(self) -> None:
+        self.board[activity.CANCELLED] = 1
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,70 @@
+"""What a plan will do, from the index alone."""
+
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.assembly import Assembly
+from input_pipeline.config.common import SAMPLES
+from input_pipeline.plan.limits import Limits
+
+
+def summarize(assembly: Assembly) -> dict[str, Any]:
+    """Returns steps, shapes, padding, bytes, drops and each source's share, as JSON values.
+
+    Figures are for a mean epoch. Repeats and filler that complete a batch count as padding.
+    """
+    plan, batch = assembly.plan, assembly.config.batch
+    shapes = np.array([bucket.shape for bucket in plan.buckets], np.float64)
+    slots = shapes[:, 0] * [bucket.batches for bucket in plan.buckets]
+    weights = np.array([float(weight) for weight in plan.weights])
+    counts, totals = plan.grouping["counts"], plan.grouping["totals"]
+    drawn = counts @ weights
+    used = np.minimum(drawn, slots)
+    frames, tokens, cells = (totals @ weights * used / drawn).sum(axis=1)
+
+    # Repeats follow the mix of their bucket.
+    per_record = weights * ((slots if plan.may_repeat else used) / drawn)[:, None]
+    own_rows, own_frames = (counts * per_record).sum(axis=0), (totals[0] * per_record).sum(axis=0)
+    sources = [
+        {
+            "name": part.name,
+            "path": part.source.path,
+            "synthetic_sample": part.source.path.startswith(SAMPLES),
+            "split": part.split if part.source.index.facts["splits"] else None,
+            "weight": part.weight,
+            "records": int(counts[:, i].sum()),
+            "filtered": assembly.filtered[i],
+            "share_of_records": own_rows[i] / own_rows.sum(),
+            "share_of_frames": own_frames[i] / own_frames.sum(),
+            "repeats_per_epoch": own_rows[i] / max(counts[:, i].sum(), 1),
+        }
+        for i, part in enumerate(assembly.recipe.parts)
+    ]
+    buckets = [
+        {
+            **bucket.shape._asdict(),
+            "batches": bucket.batches,
+            "records": len(bucket.members),
+            "bytes": bucket.shape.rows * assembly.row_bytes(bucket.shape),
+        }
+        for bucket in plan.buckets
+        if bucket.batches
+    ]
+    limits, extra = Limits.of(batch), round((slots - used).sum())
+    return {
+        "steps_per_epoch": plan.steps_per_epoch,
+        "frame_budget": limits.frame_budget,
+        "size": limits.size,
+        "replicas": batch.replicas,
+        "duplicates": extra if plan.may_repeat else 0,
+        "filler": 0 if plan.may_repeat else extra,
+        "dropped": round((drawn - used).sum()),
+        "padding": {
+            "frames": 1 - frames / (slots @ shapes[:, 1]),
+            "tokens": 1 - tokens / max(slots @ shapes[:, 2], 1),
+            "cells": 1 - cells / max(slots @ (shapes[:, 1] * shapes[:, 2]), 1),
+        },
+        "shapes": buckets,
+        "sources": sources,
+    }

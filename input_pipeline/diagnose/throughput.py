@@ -1,0 +1,78 @@
+"""Measures how fast a pipeline delivers to the devices."""
+
+import dataclasses
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from input_pipeline.assembly import Assembly
+from input_pipeline.delivery.devices import Placement
+from input_pipeline.delivery.iterator import BatchIterator
+from input_pipeline.errors import ConfigError
+
+
+def measure(
+    assembly: Assembly,
+    num_batches: int,
+    warmup_batches: int,
+    step_time: float,
+    on_batch: Callable[[int, Any], None],
+) -> dict[str, Any]:
+    """Times `num_batches` after a warm-up, sleeping `step_time` seconds for each as a model would.
+
+    The clock starts with nothing prefetched, so every timed batch is loaded in the timed span.
+    `on_batch` gets each batch with its count, which is 0 or less during the warm-up.
+    """
+    placement = Placement()
+    placement.shard.check(assembly.plan.shapes)
+    feed = assembly.feed(placement.shard)
+    stop = min(warmup_batches + num_batches, feed.num_steps)
+    if stop <= warmup_batches:
+        raise ConfigError(f"The run ends after {stop} batches. Lower --warmup_batches.")
+
+    began, first_batch = time.perf_counter(), 0.0
+    with BatchIterator(dataclasses.replace(feed, num_steps=stop), 0, placement.put) as batches:
+        for i in range(warmup_batches):
+            batch = jax.block_until_ready(next(batches))
+            first_batch = first_batch or time.perf_counter() - began
+            on_batch(i + 1 - warmup_batches, batch)
+        batches.set_state(batches.get_state())  # Throws away what was prefetched.
+        before, waits, started = batches.stats(), [], time.perf_counter()
+        for i in range(stop - warmup_batches):
+            asked = time.perf_counter()
+            batch = jax.block_until_ready(next(batches))
+            waits.append(time.perf_counter() - asked)
+            first_batch = first_batch or time.perf_counter() - began
+            on_batch(i + 1, batch)
+            if step_time:
+                time.sleep(step_time)
+        seconds, after = time.perf_counter() - started, batches.stats()
+
+    steady = np.array(waits[1:] or waits)  # The first wait is for the empty queue to fill.
+    return {
+        "batches": len(waits),
+        "seconds": seconds,
+        "batches_per_second": len(waits) / seconds,
+        "samples_per_second": (after["records"] - before["records"]) / seconds,
+        "frames_per_second": (after["real_frames"] - before["real_frames"]) / seconds,
+        "ms_per_batch": 1e3 * seconds / len(waits),
+        "first_batch_seconds": first_batch,
+        "wait_p50_ms": 1e3 * float(np.percentile(steady, 50)),
+        "wait_p99_ms": 1e3 * float(np.percentile(steady, 99)),
+        "starved_share": float(steady.mean() / (steady.mean() + step_time)) if step_time else None,
+        "bad_records": after["bad_records"],
+        "peak_memory_bytes": _peak_memory(assembly.config.loader.processes),
+    }
+
+
+def _peak_memory(processes: int) -> int:
+    """The peak resident size, mapped files included, counting each worker like the largest."""
+    own, worker = (
+        resource.getrusage(w).ru_maxrss for w in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    return (own + processes * worker) * (1 if sys.platform == "darwin" else 1024)

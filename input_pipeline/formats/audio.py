@@ -1,0 +1,233 @@
+"""Audio files to mono waveforms: WAV, FLAC, MP3, Opus, Vorbis and what else libsndfile reads."""
+
+import contextlib
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import soundfile
+import soxr
+
+from input_pipeline.errors import DataError, StorageError
+from input_pipeline.records import Array
+from input_pipeline.storage import local
+
+AudioFile: TypeAlias = str | bytes | memoryview | BinaryIO
+"""A path, a whole file's bytes, or a seekable binary file whose audio starts at position 0."""
+
+_Count = TypeVar("_Count", int, Array)
+
+_SNDFILE_SYSTEM_ERROR = 2
+_SNDFILE_NOT_AUDIO = (1, 7)  # The second is for a name that ends in .mp3, and misleads in words.
+_UNKNOWN_LENGTH = 2**63 - 1
+
+# MP3 frames borrow bits from earlier ones, and Vorbis seeks go wrong on a file's last page.
+_RUN_UP_SECONDS = {"MPEG_LAYER_III": 0.5, "VORBIS": 1.0}
+
+
+class Header(NamedTuple):
+    """What a file says of itself. `samples` is per channel, and for MP3 may be an estimate."""
+
+    sample_rate: int
+    samples: int
+    channels: int
+
+
+def read_header(file: AudioFile, name: str) -> Header:
+    """Reads a file's header and no audio. Raises as `decode` does."""
+    with _open(file, name) as sound:
+        return Header(sound.samplerate, sound.frames, sound.channels)
+
+
+def decode(
+    file: AudioFile,
+    name: str,
+    *,
+    sample_rate: int,
+    start: float = 0.0,
+    duration: float | None = None,
+    channel: int | None = None,
+) -> Array:
+    """Decodes a file, or a segment of it, to float32 mono with full scale at 1.
+
+    Safe on any thread. The GIL is released, except while a segment is read from a file object.
+
+    Args:
+        file: The audio.
+        name: What errors call the file.
+        sample_rate: The rate wanted. n samples of the file give `resampled_length(n, ...)`.
+        start: Where the segment starts, in seconds; see `to_samples`.
+        duration: Its length in seconds, or None for the rest. It stops at the end of the file.
+        channel: The channel to take, from 0, or None for the mean of all.
+
+    Raises:
+        DataError: The file is missing, damaged or empty, or lacks that segment or channel.
+        StorageError: The disk or network failed.
+    """
+    if not (0 <= start < math.inf and (duration is None or 0 < duration < math.inf)):
+        raise DataError(f"{name}: no segment starts at {start} s and lasts {duration} s.")
+    if not isinstance(file, str | bytes | memoryview) and start == 0 and duration is None:
+        with _translate_errors(name):
+            file.seek(0)
+            file = file.read()
+    with _open(file, name) as sound:
+        if channel is not None and not 0 <= channel < sound.channels:
+            raise DataError(f"{name}: has no channel {channel}, only 0 to {sound.channels - 1}.")
+        samples, file_rate = _read_segment(sound, name, start, duration), sound.samplerate
+    return resample(_to_mono(samples, channel), file_rate, sample_rate)
+
+
+def to_samples(seconds: Any, sample_rate: int) -> Any:
+    """Converts a time, or an array of times, to numbers of samples, rounding half up."""
+    # The millionth restores a decimal half that binary floats put just below it.
+    samples = seconds * sample_rate + 0.500001
+    return samples.astype(np.int64) if isinstance(samples, np.ndarray) else math.floor(samples)
+
+
+def resampled_length(samples: _Count, from_rate: int | Array, to_rate: int | Array) -> _Count:
+    """The exact length that `resample` gives. Arrays of any integer type give int64."""
+    wide = np.asarray(samples, np.int64) * to_rate
+    length: Array = (wide + from_rate // 2) // from_rate
+    if isinstance(samples, np.ndarray):
+        return length
+    return int(length)
+
+
+def resample(waveform: Array, from_rate: int, to_rate: int) -> Array:
+    """Resamples a mono waveform at soxr's high quality; equal rates return it as it is."""
+    if from_rate == to_rate:
+        return waveform
+    length = resampled_length(len(waveform), from_rate, to_rate)
+    result: Array = soxr.resample(waveform, from_rate, to_rate, "HQ")
+    # soxr counts in floating point, so an exact half can fall on either side.
+    return result[:length] if len(result) >= length else np.pad(result, (0, length - len(result)))
+
+
+def _read_segment(sound: "_Sound", name: str, start: float, duration: float | None) -> Array:
+    rate, total = sound.samplerate, sound.frames
+    first = to_samples(start, rate)
+    stop = total if duration is None else min(total, first + to_samples(duration, rate))
+    run_up = min(first, to_samples(_RUN_UP_SECONDS.get(sound.subtype, 0), rate))
+    if first >= stop:
+        raise DataError(f"{name}: holds no audio at {start:g} s; it lasts {total / rate:g} s.")
+    if first > run_up:
+        sound.seek(first - run_up)
+    try:
+        samples: Array = sound.read(run_up + stop - first, "float32", always_2d=True)[run_up:]
+    except MemoryError:
+        raise DataError(f"{name}: its header claims {total} samples, too many to hold.") from None
+    if len(samples) == 0 or (len(samples) < stop - first and sound.format != "MP3"):
+        raise DataError(
+            f"{name}: the audio ends before sample {stop}, but its header claims {total}. "
+            "Was the file copied in full?"
+        )
+    if sound.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
+        raise DataError(f"{name}: holds samples that are NaN or infinite.")
+    return samples
+
+
+def _to_mono(samples: Array, channel: int | None) -> Array:
+    channels = samples.shape[1]
+    if channel is not None or channels == 1:
+        return np.ascontiguousarray(samples[:, channel or 0])
+    # NumPy's mean is many times slower along so short an axis.
+    mono: Array = samples[:, 0] + samples[:, 1]
+    for other in range(2, channels):
+        mono += samples[:, other]
+    mono /= channels
+    return mono
+
+
+class _Sound(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Stops soundfile from seeking after each read, which costs a search in FLAC and Ogg."""
+        return False
+
+
+class _Callbacks:
+    """Passes calls from C to a file object, and keeps the exception that C would swallow."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: Exception | None = None
+
+    def _call(self, method: Callable[..., Any], on_error: object, *args: int) -> Any:
+        try:
+            return method(*args)
+        except Exception as error:
+            self.error = self.error or error
+            return on_error
+
+    def read(self, size: int) -> Any:
+        return self._call(self._file.read, b"", size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:
+        # A damaged header can ask for a place before the start, which is no fault of the disk.
+        return self._call(self._file.seek, -1, offset if whence else max(offset, 0), whence)
+
+    def tell(self) -> Any:
+        return self._call(self._file.tell, -1)
+
+
+@contextlib.contextmanager
+def _open(file: AudioFile, name: str) -> Iterator[_Sound]:
+    with _translate_errors(name), _handle(file) as handle, _Sound(handle, closefd=False) as sound:
+        if sound.frames == _UNKNOWN_LENGTH:
+            raise DataError(
+                f"{name}: its header gives no length. It was cut short, or written to a pipe "
+                "and must be encoded again."
+            )
+        yield sound
+
+
+@contextlib.contextmanager
+def _handle(file: AudioFile) -> Iterator[object]:
+    """Gives the form of `file` that libsndfile reads with the fewest calls back into Python."""
+    if isinstance(file, str):
+        with open(file, "rb", buffering=0) as raw:
+            # soundfile opens under one lock for all threads: wait for a slow disk outside it.
+            os.pread(raw.fileno(), 4096, 0)
+            try:
+                # An MP3 with padding before its first frame is known only by its name.
+                yield os.fsencode(file) if file.lower().endswith(".mp3") else raw.fileno()
+            except (soundfile.LibsndfileError, DataError):
+                raw.read(4096)  # Decoders report a failed read as damage; this tells them apart.
+                raise
+    elif not isinstance(file, bytes | memoryview):
+        file.seek(0)
+        callbacks = _Callbacks(file)
+        try:
+            yield callbacks
+        finally:
+            if callbacks.error:
+                raise callbacks.error
+    elif sys.platform == "linux" and hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("audio")
+        try:
+            written = 0
+            while written < len(file):
+                written += os.pwrite(descriptor, memoryview(file)[written:], written)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    else:
+        with _handle(io.BytesIO(file)) as handle:
+            yield handle
+
+
+@contextlib.contextmanager
+def _translate_errors(name: str) -> Iterator[None]:
+    try:
+        with local.reading(name):
+            yield
+    except soundfile.LibsndfileError as error:
+        if error.code in _SNDFILE_NOT_AUDIO:
+            raise DataError(f"{name}: is not WAV, FLAC, MP3, Opus or Vorbis audio.") from error
+        kind = StorageError if error.code == _SNDFILE_SYSTEM_ERROR else DataError
+        raise kind(f"{name}: cannot be decoded: {error.error_string}") from error
+    except ValueError as error:  # A NUL in the path, or a length that no array can have.
+        raise DataError(f"{name}: cannot be read: {error}.") from error

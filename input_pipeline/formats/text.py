@@ -1,0 +1,101 @@
+"""Lines and JSON from text files as people save them: any line ending, BOMs, UTF-16, gzip."""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, cast
+
+import orjson
+
+from input_pipeline.errors import DataError
+
+MAX_LINE_CHARACTERS = 16 << 20
+
+
+def lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
+    """Yields each line that is not blank, with its number and without its ending.
+
+    Only CR and LF end a line: U+2028 and its like are text.
+    """
+    number = 0
+    try:
+        with _decoded(file) as text:
+            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise DataError(
+                        f"{name}:{number}: the line is over {MAX_LINE_CHARACTERS:,} characters "
+                        "long. Is this the right file, with one record a line?"
+                    )
+                if not line.isascii():
+                    line.encode()  # Fails on the stand-ins for bytes that were not UTF-8.
+                    line = line.removeprefix("\ufeff")  # Joined files have a BOM for each.
+                if line.strip(" \t\n\x1a"):
+                    yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise DataError(
+            f"{name}:{max(number, 1)}: the text is not UTF-8. Save the file as UTF-8, or convert "
+            "it, as in: iconv -f cp1252 -t utf-8"
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{name}:{number + 1}: {error}. Was the file copied in full?") from None
+
+
+def json_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields the object on each line, with the line's number."""
+    for number, line in lines(file, name):
+        try:
+            value = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            value = _parse(line, name, number)
+        if type(value) is not dict:
+            raise DataError(f"{name}:{number}: expected a JSON object, found {line[:40]!r}.")
+        yield number, value
+
+
+def json_value(file: BinaryIO, name: str) -> Any:
+    """Returns the one JSON value in a file."""
+    try:
+        with _decoded(file) as text:
+            return _parse(text.read(), name, 1)
+    except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{name}: {error}. Was the file copied in full?") from None
+
+
+def _parse(text: str, name: str, first_line: int) -> Any:
+    # Unlike orjson, this reads the NaN and Infinity that Python's own json module writes.
+    try:
+        value = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False).encode()
+        return value
+    except UnicodeError:
+        raise DataError(
+            f"{name}:{first_line}: a \\u escape holds half a character. Mend or remove the line."
+        ) from None
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{name}:{first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
+            f"{error.colno}). Mend or remove the line. Was the file written in full?"
+        ) from None
+    except (RecursionError, ValueError):
+        raise DataError(f"{name}:{first_line}: the JSON is too deep or too large.") from None
+
+
+def _decoded(file: BinaryIO) -> io.TextIOWrapper:
+    head = _head(file)
+    if head.startswith(b"\x1f\x8b"):
+        file = cast(BinaryIO, gzip.GzipFile(fileobj=file))
+        head = _head(file)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.TextIOWrapper(file, "utf-16")
+    return io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+
+
+def _head(file: BinaryIO) -> bytes:
+    head = file.read(2)
+    file.seek(0)
+    return head

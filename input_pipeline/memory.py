@@ -1,0 +1,96 @@
+"""Arrays over memory that is reused or unmapped only once nothing refers to it any more."""
+
+import collections
+import ctypes
+import math
+import mmap
+import os
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+
+from input_pipeline.records import Array
+
+ALIGNMENT = 64
+"""JAX on CPU takes a buffer with this alignment as it is, with no copy."""
+
+_POOLED_FROM = 256 << 10
+_MAX_IDLE_BLOCKS = 12
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+# Leases may end on any thread and inside the garbage collector, so they append with no lock.
+_returned: collections.deque[Array] = collections.deque(maxlen=_MAX_IDLE_BLOCKS)
+_idle: list[Array] = []
+_idle_lock = threading.Lock()
+
+
+class _Lease:
+    """The base of an array and of all its views, whoever holds them: NumPy, JAX or torch."""
+
+    def __init__(self, address: int, size: int, writable: bool, end: Callable[[], object]) -> None:
+        self._end = end
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, not writable),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+    def __del__(self) -> None:
+        self._end()
+
+
+def lend(block: Array, give_back: Callable[[Array], object]) -> Array:
+    """Returns an alias of the bytes in `block`; calls `give_back` when its last view is gone."""
+    return np.asarray(_Lease(block.ctypes.data, block.size, True, lambda: give_back(block)))
+
+
+def map_descriptor(descriptor: int, size: int, *, writable: bool = False) -> Array:
+    """Maps a file as bytes. Unlike Python's mmap, this holds no descriptor afterwards."""
+    if not size:
+        return np.frombuffer(b"", np.uint8)
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    unmap = _libc.munmap  # Bound now: module globals may be gone when the last array is.
+    return np.asarray(_Lease(address, size, writable, lambda: unmap(address, size)))
+
+
+def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """Like `np.empty`, but a large array reuses the memory of a dead one.
+
+    The kernel zeroes fresh pages, which takes as long as filling a batch does.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _POOLED_FROM:
+        return np.empty(shape, dtype)
+    block = _take_idle(size)
+    if block is None:
+        # Spare room lets batches of nearby shapes share blocks. Untouched pages cost nothing.
+        fresh = np.empty(size + size // 4, np.uint8)
+        block = fresh[-fresh.ctypes.data % ALIGNMENT :]
+    return lend(block, _returned.append)[:size].view(dtype).reshape(shape)
+
+
+def release_idle() -> None:
+    """Gives the blocks that await reuse back to the system."""
+    with _idle_lock:
+        _returned.clear()
+        _idle.clear()
+
+
+def _take_idle(size: int) -> Array | None:
+    with _idle_lock:
+        while _returned:
+            _idle.append(_returned.popleft())
+        fits = [i for i, block in enumerate(_idle) if size <= block.size <= 3 * size]
+        block = _idle.pop(min(fits, key=lambda i: _idle[i].size)) if fits else None
+        del _idle[:-_MAX_IDLE_BLOCKS]
+        return block

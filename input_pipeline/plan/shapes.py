@@ -1,0 +1,63 @@
+"""The shape of a global batch, and the rows of it that a host or a device holds."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from input_pipeline.errors import ConfigError
+from input_pipeline.records import Array
+
+_logger = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    """The static shape of a bucket's global batches."""
+
+    rows: int
+    frames: int
+    tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """Some of the `count` equal runs of rows that every global batch is cut into."""
+
+    indexes: tuple[int, ...]
+    count: int
+
+    @classmethod
+    def of(cls, index: int, count: int, shapes: Sequence[Shape]) -> Self:
+        """Returns one run, checked against the plan's `shapes`."""
+        if not 0 <= index < count:
+            raise ConfigError(f"There is no shard {index} of {count}. Shards count from 0.")
+        shard = cls((index,), count)
+        shard.check(shapes)
+        return shard
+
+    def check(self, shapes: Sequence[Shape]) -> None:
+        """Warns if batches need filler to be cut so, and refuses if that more than doubles one."""
+        uneven = sorted({shape.rows for shape in shapes if shape.rows % self.count})
+        if not uneven:
+            return
+        problem = f"Batches of {uneven[0]} rows do not divide among {self.count} shards"
+        remedy = f"Make batch.row_multiple, or batch.size, a multiple of {self.count}"
+        if self.padded(uneven[0]) > 2 * uneven[0]:
+            raise ConfigError(f"{problem}, and filler would more than double them. {remedy}.")
+        _logger.warning(
+            "%s, so filler rows with valid=False are added. %s in your next run.", problem, remedy
+        )
+
+    def padded(self, rows: int) -> int:
+        """Returns the rows of a global batch once filler makes `count` divide them."""
+        return rows + -rows % self.count
+
+    def rows(self, rows: int) -> Array:
+        """Returns this shard's global row numbers. Those from `rows` up are filler."""
+        each = self.padded(rows) // self.count
+        return np.ravel(np.array(self.indexes)[:, None] * each + np.arange(each))
+
+
+WHOLE = Shard((0,), 1)

@@ -1,0 +1,171 @@
+"""The shape and the records of any step, in constant time."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, Protocol
+
+import numpy as np
+
+from input_pipeline.config.common import BatchConfig, Remainder
+from input_pipeline.errors import ConfigError
+from input_pipeline.plan.limits import Limits
+from input_pipeline.plan.shapes import WHOLE, Shape, Shard
+from input_pipeline.plan.shuffling import hash_each, hash_of, interleave, permute
+from input_pipeline.plan.streams import Draw, Streams
+from input_pipeline.records import Array
+
+_BUCKETS, _RUNS, _STREAMS, _VISITS, _SPARES = range(5)
+_RUN = 8
+_NUM_SPARES = 24
+
+
+class Grouping(Protocol):
+    """What `buckets.group` returns, in memory or mapped from a file."""
+
+    def __getitem__(self, name: str, /) -> Array: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Records that share a shape, and the number of batches that they make in an epoch."""
+
+    shape: Shape
+    batches: int
+    members: Array
+    streams: Streams
+
+    def draw(self, epoch: int) -> Draw:
+        return self.streams.draw(epoch, self.batches * self.shape.rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of one step. A filler row is not `valid`, but names a real record too."""
+
+    shape: Shape
+    numbers: Array
+    valid: Array
+    visits: Array
+    """A hash of (seed, step, global row), which seeds random transforms."""
+
+
+class Plan:
+    """A pure function from step to shape and record numbers. Thread-safe."""
+
+    def __init__(
+        self,
+        grouping: Grouping,
+        weights: Sequence[Fraction],
+        batch: BatchConfig,
+        seed: int,
+        shuffle: bool,
+        num_epochs: int,
+    ) -> None:
+        self._arguments = (grouping, weights, batch, seed, shuffle, num_epochs)
+        self.grouping, self.weights = grouping, weights
+        self.may_repeat = batch.remainder != Remainder.PAD
+        """Whether a record may fill a valid row that is not its own."""
+        self._seed, self._shuffle = seed, shuffle
+        limits, shapes, counts = Limits.of(batch), grouping["shapes"], grouping["counts"]
+        capacities = limits.capacity(shapes[:, 0], shapes[:, 1]).tolist()
+        members = np.split(grouping["members"], counts.sum(axis=1).cumsum()[:-1])
+        self.buckets: list[Bucket] = []
+        for i, (frames, tokens) in enumerate(shapes.tolist()):
+            streams = Streams(counts[i], weights, hash_of(seed, _STREAMS, i), shuffle)
+            rows, batches = _divide(streams.room, capacities[i], limits.row_multiple, batch)
+            self.buckets.append(Bucket(Shape(rows, frames, tokens), batches, members[i], streams))
+        self._starts = np.cumsum([0, *(bucket.batches for bucket in self.buckets)])
+        self.steps_per_epoch = int(self._starts[-1])
+        self.num_steps = self.steps_per_epoch * num_epochs or sys.maxsize
+        self.shapes = [bucket.shape for bucket in self.buckets if bucket.batches]
+        if not self.steps_per_epoch:
+            raise ConfigError(
+                f"config.batch.remainder=drop leaves no batch: no bucket has {limits.row_multiple} "
+                "records. Use fill or pad, or smaller batches."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Views of a mapped grouping would be pickled as copies.
+        return Plan, self._arguments
+
+    def locate(self, step: int) -> tuple[int, Bucket, int]:
+        """Returns a step's epoch, its bucket, and which of the bucket's batches it is."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        slot = np.array([position])
+        if self._shuffle and len(self.shapes) > 1:
+            # An even interleaving alone would repeat one short pattern of shapes.
+            first = position - position % _RUN
+            size = np.array([min(_RUN, self.steps_per_epoch - first)])
+            key = hash_of(self._seed, _RUNS, epoch)
+            slot = first + permute(slot - first, size, key, np.array([first]))
+        buckets, batches = interleave(slot, self._starts, self._order_key(epoch))
+        return epoch, self.buckets[buckets[0]], int(batches[0])
+
+    def step_of_each_shape(self) -> list[int]:
+        """Returns an early step for each of `shapes`."""
+        buckets, _ = interleave(np.arange(self.steps_per_epoch), self._starts, self._order_key(0))
+        steps = []
+        for bucket, slot in zip(*np.unique(buckets, return_index=True), strict=True):
+            run = itertools.count(int(slot) - int(slot) % _RUN)
+            steps.append(next(s for s in run if self.locate(s)[1] is self.buckets[bucket]))
+        return steps
+
+    def _order_key(self, epoch: int) -> int:
+        return hash_of(self._seed, _BUCKETS, epoch) if self._shuffle else 0
+
+    def rows(self, step: int, shard: Shard = WHOLE) -> Rows:
+        """Returns the rows of `step` that `shard` holds, by default all."""
+        epoch, bucket, batch = self.locate(step)
+        size, draw = bucket.shape.rows, bucket.draw(epoch)
+        wanted = shard.rows(size)
+        rows = np.where(wanted < size, wanted, size - 1 - wanted % size)
+        slots = batch * size + rows
+        drawn = slots < draw.total
+        if not drawn.all():
+            slots = np.where(drawn, slots, _repeated(slots, size, draw.total))
+        valid = wanted < size
+        if not self.may_repeat:
+            valid &= drawn & (not draw.borrowed)
+        numbers = bucket.members[bucket.streams.members(draw, slots)].astype(np.int64)
+        visits = hash_each(hash_of(self._seed, _VISITS, step), wanted)
+        return Rows(bucket.shape, numbers, valid, visits)
+
+    def spares(self, step: int, visit: int) -> Iterator[tuple[int, bool]]:
+        """Yields records to try in place of a row's bad one, and whether each is of its bucket.
+
+        Those of other buckets come last, for a bucket that has no good record.
+        """
+        epoch, bucket, _ = self.locate(step)
+        draw, key = bucket.draw(epoch), hash_of(self._seed, _SPARES, visit)
+        slots = _sample(draw.total, key)
+        for number in bucket.members[bucket.streams.members(draw, slots)].tolist():
+            yield number, True
+        for members in (bucket.members, self.grouping["members"]):
+            for number in members[_sample(len(members), key)].tolist():
+                yield number, members is bucket.members
+
+
+def _divide(room: int, capacity: int, multiple: int, batch: BatchConfig) -> tuple[int, int]:
+    """Returns the rows and the number of the batches that hold a bucket's epoch."""
+    batches = -(-room // capacity)
+    if batch.remainder != Remainder.DROP:
+        return -(-room // (batches * multiple)) * multiple, batches
+    options = [(capacity, room // capacity), (room // (batches * multiple) * multiple, batches)]
+    return max((option for option in options if option[0]), key=lambda o: o[0] * o[1])
+
+
+def _repeated(slots: Array, size: int, total: int) -> Array:
+    """Maps slots past the `total` drawn to the same row of the batches before, latest first."""
+    batch, row = np.divmod(slots, size)
+    filled = (total - row + size - 1) // size
+    earlier = (2 * filled - 1 - batch) % np.maximum(filled, 1) * size + row
+    return np.where(filled > 0, earlier, slots % total)
+
+
+def _sample(size: int, key: int) -> Array:
+    """Returns a few distinct numbers below `size`."""
+    indexes = np.arange(min(size, _NUM_SPARES))
+    return permute(indexes, np.full_like(indexes, size), key, np.zeros_like(indexes))

@@ -1,0 +1,107 @@
+"""The records of one bucket, epoch by epoch.
+
+A source of weight w gives an epoch floor(w) fresh passes over its n records in the bucket, and
+then the next (w - floor(w)) n records of one fixed cycle through them. So each record comes
+floor(w) or ceil(w) times, and the smallest weight still reaches every record in the end.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from input_pipeline.plan.shuffling import hash_of, interleave, permute
+from input_pipeline.records import Array
+
+_PHASE, _SOURCES, _RECORDS, _PART = range(4)
+_PHASE_BITS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """What each of a bucket's sources gives to one epoch."""
+
+    epoch: int
+    starts: Array
+    """Source s has the slots from starts[s] to starts[s + 1], before they are interleaved."""
+    cycle_starts: Array
+    """Where each source stands in its fixed cycle."""
+    borrowed: bool
+    """True if the weights drew nothing, so that these records only fill the bucket's batches."""
+
+    @property
+    def total(self) -> int:
+        return int(self.starts[-1])
+
+
+class Streams:
+    """The endless streams of one bucket's sources. Thread-safe.
+
+    Records are named by their position among the bucket's members, which are sorted by source.
+    """
+
+    def __init__(self, counts: Array, weights: Sequence[Fraction], key: int, shuffle: bool) -> None:
+        self._sources = np.flatnonzero(counts)
+        self._sizes = counts[self._sources]
+        self._firsts = self._sizes.cumsum() - self._sizes
+        weights = [weights[source] for source in self._sources]
+        self._passes = np.array([math.floor(weight) for weight in weights])
+        self._means = [w * n for w, n in zip(weights, self._sizes.tolist(), strict=True)]
+        self._parts = [w % 1 * n for w, n in zip(weights, self._sizes.tolist(), strict=True)]
+        self._key, self._shuffle = key, shuffle
+        self._latest: Draw | None = None
+        self.room = sum(map(math.ceil, self._means))
+        """The most records that any epoch draws."""
+
+    def draw(self, epoch: int, slots: int) -> Draw:
+        """Returns an epoch's draw. If that would be nothing, `slots` records are borrowed."""
+        latest = self._latest
+        if latest is None or latest.epoch != epoch:
+            latest = self._latest = self._draw(epoch, slots)
+        return latest
+
+    def _draw(self, epoch: int, slots: int) -> Draw:
+        counts, cycle_starts = self._passes * self._sizes, np.zeros_like(self._sizes)
+        for i, part in enumerate(self._parts):
+            if part:
+                phase = self._phase(i)
+                start = math.floor(epoch * part + phase)
+                counts[i] += math.floor((epoch + 1) * part + phase) - start
+                cycle_starts[i] = start % int(self._sizes[i])
+        if counts.any():
+            return Draw(epoch, np.append(0, counts.cumsum()), cycle_starts, borrowed=False)
+        scale, phase = slots / sum(self._means), self._phase(len(counts) + epoch)
+        ends = [math.floor(mean * scale + phase) for mean in itertools.accumulate(self._means)]
+        cycle_starts = np.array([epoch * slots % size for size in self._sizes.tolist()])
+        return Draw(epoch, np.array([0, *ends]), cycle_starts, borrowed=True)
+
+    def _phase(self, index: int) -> Fraction:
+        return Fraction(hash_of(self._key, _PHASE, index) % 2**_PHASE_BITS, 2**_PHASE_BITS)
+
+    def members(self, draw: Draw, slots: Array) -> Array:
+        """Returns the member in each of `slots`, which lie in range(draw.total)."""
+        if self._shuffle:
+            sources, ranks = interleave(
+                slots, draw.starts, hash_of(self._key, _SOURCES, draw.epoch)
+            )
+        else:
+            sources = np.searchsorted(draw.starts, slots, side="right") - 1
+            ranks = slots - draw.starts[sources]
+        sizes, passes = self._sizes[sources], self._passes[sources]
+        laps, offsets = np.divmod(ranks, sizes)
+        laps += draw.epoch * passes + 1
+        in_cycle = ranks >= passes * sizes
+        if in_cycle.any():
+            own, ranks = sources[in_cycle], (ranks - passes * sizes)[in_cycle]
+            if self._shuffle:
+                drawn = (np.diff(draw.starts) - self._passes * self._sizes)[own]
+                ranks = permute(ranks, drawn, hash_of(self._key, _PART, draw.epoch), own)
+            offsets[in_cycle] = (draw.cycle_starts[own] + ranks) % sizes[in_cycle]
+            laps[in_cycle] = 0
+        if self._shuffle:
+            variants = laps * len(self._sizes) + sources
+            offsets = permute(offsets, sizes, hash_of(self._key, _RECORDS), variants)
+        return np.asarray(self._firsts[sources] + offsets)

@@ -1,0 +1,1 @@
+"""Writes datasets that are fast to train from."""

@@ -1,0 +1,22 @@
+"""Each recipe names its sources, stages and fields. A new one is a file, a config and a line."""
+
+from collections.abc import Callable
+from typing import Any
+
+from input_pipeline.config.common import Config
+from input_pipeline.config.speech import SpeechConfig
+from input_pipeline.errors import ConfigError
+from input_pipeline.recipes import speech
+from input_pipeline.recipes.recipe import Recipe
+
+RECIPES: dict[type[Config], Callable[[Any], Recipe]] = {
+    SpeechConfig: speech.build,
+}
+
+
+def builder_for(config: object) -> Callable[[Any], Recipe]:
+    """Returns the function that builds the recipe of `config`."""
+    for kind, build in RECIPES.items():
+        if isinstance(config, kind):
+            return build
+    raise ConfigError(f"{config!r:.60} is no recipe's config. Get one from ip.load_config().")

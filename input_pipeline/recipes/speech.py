@@ -1,0 +1,185 @@
+"""Mels for text-to-speech.
+
+A batch of B rows, T frames and N tokens holds:
+    tok    int32 [B, N]         token ids, padded with the pad id (0)
+    lang   int32 [B, N]         each token's language id, padded with 0
+    tlens  int32 [B]            true token counts
+    mel    float32 [B, T, 100]  Vocos log-mels, padded with 0
+    mlens  int32 [B]            true frame counts
+    spk    int32 [B]            speaker ids
+    prior  float32 [B, T, N]    log alignment prior, -1e4 outside [mlens, tlens]
+    valid  bool [B]             False on filler and masked rows
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from input_pipeline.batching.fields import FRAMES, TOKENS, Field
+from input_pipeline.batching.parts import Bounds
+from input_pipeline.config.speech import SpeechConfig
+from input_pipeline.errors import ConfigError, printable
+from input_pipeline.formats import audio
+from input_pipeline.recipes import counting, speech_ids
+from input_pipeline.recipes.recipe import Opened, Recipe, open_sources
+from input_pipeline.records import Record
+from input_pipeline.sources import layouts
+from input_pipeline.sources.audio import TOLERANCE_SECONDS, AudioCorpus
+from input_pipeline.sources.custom import Custom
+from input_pipeline.sources.index import Column
+from input_pipeline.sources.mel_store import NUM_BINS, MelStore
+from input_pipeline.sources.source import Source
+from input_pipeline.storage.arrays import Arrays
+from input_pipeline.storage.files import Files
+from input_pipeline.transforms.log_mel import PRESETS, LogMel
+from input_pipeline.transforms.prior import AlignmentPrior
+from input_pipeline.transforms.speech_tokens import TokenizeSpeech, span_languages
+from input_pipeline.transforms.tokenizers import UserTokenizer, user_tokenizer
+
+_VOCOS = PRESETS["vocos"]
+_FRAME_RATE = _VOCOS.sample_rate / _VOCOS.hop
+
+
+def build(config: SpeechConfig) -> Recipe:
+    """Opens mel stores, and audio corpora whose mels are then computed as they are read."""
+    opened = open_sources(config, {"frames": lambda record: len(record["mel"])})
+    tables = _tables(config, opened)
+    tokenizer = user_tokenizer(config.tokenizer)
+    tokenize = TokenizeSpeech(
+        tables["languages"],
+        tokens=tables["tokens"],
+        code_switching=config.code_switching,
+        tokenizer=tokenizer,
+    )
+
+    parts, largest_id = [], 0
+    for own in (own for own in opened if own.config.weight):
+        if tokenizer or config.code_switching:
+            tokens, largest = _count(own.source, tokenize, tokenizer, config.code_switching)
+            largest_id = max(largest_id, largest)
+        else:
+            tokens = counting.count_bytes(own.source, extra=2)
+        parts.append(own.part(*_with_frames(own.source), tokens))
+
+    has_audio = any(isinstance(part.source, AudioCorpus) for part in parts)
+    frames = FRAMES._replace(
+        slack=math.ceil(TOLERANCE_SECONDS * _FRAME_RATE) + 1 if has_audio else 0
+    )
+    prior = AlignmentPrior(
+        scale=config.prior.scale, floor=config.prior.floor, trials=config.prior.trials
+    )
+    vocab_size = speech_ids.vocab_size(tables["tokens"])
+    return Recipe(
+        parts=parts,
+        bounds=Bounds(max_frames=config.max_frames, max_tokens=config.max_tokens, min_tokens=1),
+        record_transforms=[
+            *[MelFromAudio()] * has_audio,
+            tokenize,
+            NumberSpeaker(tables["speakers"]),
+        ],
+        fields={
+            "tok": Field(np.int32, (TOKENS,), fill=tables["tokens"]["pad"], lengths="tlens"),
+            "lang": Field(np.int32, (TOKENS,)),
+            "mel": Field(config.mel_dtype.value, (frames, NUM_BINS), lengths="mlens", finite=True),
+            "spk": Field(np.int32),
+        },
+        batch_transforms=[prior] if config.prior.enabled else [],
+        info={
+            "vocab_size": (tokenizer.vocab_size or largest_id + 1) if tokenizer else vocab_size,
+            "num_mel_bins": NUM_BINS,
+            "frame_rate": _FRAME_RATE,
+            **tables,
+        },
+    )
+
+
+class MelFromAudio(grain.transforms.Map):
+    """Adds `mel` to a record that has a `waveform` instead."""
+
+    _log_mel = LogMel(preset="vocos")
+
+    def map(self, record: Record) -> Record:
+        return record if "mel" in record else self._log_mel.map(record)
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberSpeaker(grain.transforms.Map):
+    """Turns `spk` from a name into an id."""
+
+    speakers: Mapping[str, int]
+
+    def map(self, record: Record) -> Record:
+        return {**record, "spk": self.speakers[record["spk"]]}
+
+
+def _with_frames(source: Source) -> tuple[Source, Column]:
+    if isinstance(source, MelStore | Custom):
+        frames = source.index.column("frames")
+        return source, source.derive("frames", frames.digest, lambda: frames.values)
+    corpus = AudioCorpus(source, _VOCOS.sample_rate)
+    seconds = corpus.seconds()
+
+    def compute() -> Any:
+        samples = audio.to_samples(seconds.values, _VOCOS.sample_rate)
+        return np.where(samples > 0, _VOCOS.num_frames(samples), 0)
+
+    return corpus, corpus.derive("frames", [seconds.digest, "vocos"], compute)
+
+
+def _count(
+    source: Source, tokenize: TokenizeSpeech, tokenizer: UserTokenizer | None, switching: bool
+) -> tuple[Column, int]:
+    def ids(row: int) -> Any:
+        return tokenize.map({key: source.index.cells[key][row] for key in ("text", "lang")})["tok"]
+
+    return counting.count_tokens(source, ids, tokenizer, ["speech", switching])
+
+
+def _tables(config: SpeechConfig, opened: Sequence[Opened]) -> dict[str, speech_ids.Table]:
+    speakers = {name for own in opened for name in own.source.index.names("spk")}
+    languages = {name for own in opened for name in own.source.index.names("lang")}
+    spans = {own.name: _span_languages(own) if config.code_switching else [] for own in opened}
+    files = Files(config.cache)
+    tables = speech_ids.resolve(config.ids, speakers, languages.union(*spans.values()), files)
+    for own in (own for own in opened if own.config.weight):
+        _check_known(own, "spk", "speakers", tables["speakers"])
+        _check_known(own, "lang", "languages", tables["languages"])
+        for name in sorted(set(spans[own.name]) - tables["languages"].keys()):
+            raise ConfigError(
+                f"{own.source.path} has <{name}> spans, but config.ids.languages has no id for "
+                f'"{name}". Add it to that table.'
+            )
+    speech_ids.keep(config.ids, tables, files)
+    return tables
+
+
+def _check_known(own: Opened, column: str, setting: str, table: speech_ids.Table) -> None:
+    index = own.source.index
+    unknown = np.array([name not in table for name in index.names(column)], bool)
+    if unknown.any() and (rows := np.flatnonzero(unknown[index.column(column).values])).size:
+        record = index.row(int(rows[0]))
+        raise ConfigError(
+            printable(
+                f'{own.source.path}: record "{record["id"]}" has {column} "{record[column]}", '
+                f"which is not in config.ids.{setting}. Add it to that table."
+            )
+        )
+
+
+def _span_languages(own: Opened) -> list[str]:
+    """Returns the languages of the spans in all of a source's splits."""
+    whole = own.source
+    if whole.index.facts["splits"]:
+        whole = layouts.open_source(dataclasses.replace(own.config, split=""), "", whole.files)
+
+    def build() -> Arrays:
+        texts = whole.index.cells["text"]
+        return Arrays({}, {"found": sorted({n for text in texts for n in span_languages(text)})})
+
+    return list(
+        whole.files.derive("spans", whole.index.column("text").digest, build).facts["found"]
+    )

@@ -1,0 +1,68 @@
+"""A user's own Grain source, given an index."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from input_pipeline import progress
+from input_pipeline.config.common import SourceConfig
+from input_pipeline.errors import ConfigError
+from input_pipeline.records import Record
+from input_pipeline.sources.index import Index, Kind, build_index
+from input_pipeline.sources.source import Source
+from input_pipeline.storage.files import Files
+
+_logger = logging.getLogger(__name__)
+
+Measures = Mapping[str, Callable[[Record], float]]
+"""The numbers that a recipe's plan needs of each record, and how to take them from one."""
+
+_LABELS = {"text": Kind.TEXT, "lang": Kind.NAME, "spk": Kind.NAME}
+
+
+class Custom(Source):
+    """The source's records, with `id`, `text`, `lang` and `spk` as the index has them."""
+
+    def __init__(self, name: str, config: SourceConfig, measures: Measures, files: Files) -> None:
+        self._source, where = config.source, f"config.sources.{name}"
+        if not (hasattr(self._source, "__len__") and hasattr(self._source, "__getitem__")):
+            raise ConfigError(f"{where}.source needs __len__ and __getitem__, as in Grain.")
+        size = len(self._source)
+        kinds = {"id": Kind.TEXT, **_LABELS, **dict.fromkeys(measures, Kind.FLOAT)}
+        for column, values in config.index.items():
+            if column not in kinds:
+                raise ConfigError(f"{where}.index has {column!r}. Use any of: {', '.join(kinds)}.")
+            if len(values) != size:
+                raise ConfigError(
+                    f"{where}.index[{column!r}] has {len(values)} values for {size} records."
+                )
+        try:
+            arrays = build_index(kinds, _rows(where, config, measures))
+        except (KeyError, TypeError) as error:
+            raise ConfigError(
+                f"{where}.source gave a record that this recipe cannot use ({error!r}). "
+                "See docs/recipes.md for the keys that it needs."
+            ) from error
+        super().__init__(where, Index(arrays), files)
+
+    def read(self, row: int) -> Record:
+        labels = {name: self.index.cells[name][row] for name in ("id", *_LABELS)}
+        return {**self._source[row], **labels}
+
+
+def _rows(where: str, config: SourceConfig, measures: Measures) -> Iterator[tuple[Any, ...]]:
+    source, size = config.source, len(config.source)
+    known = dict(config.index)
+    known.update({name: [v] * size for name in ("lang", "spk") if (v := getattr(config, name))})
+    first = source[0] if size else {}
+    missing = [name for name in (*measures, *(_LABELS.keys() & first)) if name not in known]
+    if missing:
+        _logger.info("%s.index lacks %s, so every record is read once now.", where, sorted(missing))
+    for row in progress.track(range(size), f"Indexing {where}", size):
+        record = source[row] if missing else {}
+        values = {"id": row, "text": "", "lang": "und", "spk": "unknown"}
+        values.update({n: measures[n](record) if n in measures else record[n] for n in missing})
+        values.update({name: column[row] for name, column in known.items()})
+        labels = [values[name] for name in ("id", *_LABELS)]
+        texts = [v.decode() if isinstance(v, bytes) else str(v) for v in labels]
+        yield "", *texts, *(float(values[name]) for name in measures)  # type: ignore[arg-type]

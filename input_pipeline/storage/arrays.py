@@ -1,0 +1,113 @@
+"""Named arrays in one memory-mapped file, built once and shared by every process.
+
+The file is the magic bytes, a little-endian uint64 that gives the size of a JSON header, that
+header, and then the arrays, each on a 64-byte boundary.
+"""
+
+import glob
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import filelock
+import numpy as np
+
+from input_pipeline import memory
+from input_pipeline.errors import DataError
+from input_pipeline.records import Array
+from input_pipeline.storage import local
+
+FORMAT_VERSION = 1
+_MAGIC = b"IPARRAYS"
+_PREFIX = len(_MAGIC) + 8
+
+
+def digest(*values: Any) -> str:
+    """Returns a short, stable hash of arrays and JSON values."""
+    state = hashlib.sha256()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            state.update(f"{value.dtype.str}{value.shape}".encode())
+            state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        else:
+            state.update(json.dumps(value, sort_keys=True).encode())
+    return state.hexdigest()[:24]
+
+
+class Arrays:
+    """Arrays and JSON facts about them. One that was read from a file pickles as its path."""
+
+    def __init__(self, arrays: Mapping[str, Array], facts: dict[str, Any], path: str = "") -> None:
+        self.arrays, self.facts, self.path = dict(arrays), facts, path
+
+    def __getitem__(self, name: str) -> Array:
+        return self.arrays[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (load, (self.path,)) if self.path else (Arrays, (self.arrays, self.facts))
+
+
+def save(arrays: Arrays, path: str) -> None:
+    """Writes `arrays` atomically."""
+    entries, size = {}, 0
+    for name, array in arrays.arrays.items():
+        entries[name] = [array.dtype.str, array.shape, size]
+        size += _aligned(array.nbytes)
+    header = json.dumps({"version": FORMAT_VERSION, "arrays": entries, "facts": arrays.facts})
+    header = header.ljust(_aligned(_PREFIX + len(header)) - _PREFIX)
+    with local.atomic_file(path) as file:
+        file.write(_MAGIC + len(header).to_bytes(8, "little") + header.encode())
+        for array in arrays.arrays.values():
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.write(bytes(_aligned(array.nbytes) - array.nbytes))
+
+
+def load(path: str) -> Arrays:
+    """Maps a file that `save` wrote."""
+    data = local.map_file(path)
+    try:
+        start = _PREFIX + int.from_bytes(data[len(_MAGIC) : _PREFIX].tobytes(), "little")
+        if data[: len(_MAGIC)].tobytes() != _MAGIC:
+            raise ValueError("wrong magic bytes")
+        header = json.loads(data[_PREFIX:start].tobytes())
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError(f"it has version {header['version']}")
+        arrays = {
+            name: np.frombuffer(data, dtype, math.prod(shape), start + offset).reshape(shape)
+            for name, (dtype, shape, offset) in header["arrays"].items()
+        }
+        return Arrays(arrays, header["facts"], path)
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path}: not a readable index ({error}). Delete it.") from error
+
+
+def cached(folder: str, kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
+    """Returns the arrays kept under a JSON `key`. Of the processes that miss, one builds them."""
+    name = f"{kind}-{digest(FORMAT_VERSION, key)}"
+    folder = os.path.join(os.path.abspath(os.path.expanduser(folder)), "indexes")
+    path = os.path.join(folder, name)
+    if found := _try_load(path):
+        return found
+    with local.writing(path, "Set cache.dir to a writable folder with free space."):
+        os.makedirs(folder, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            if found := _try_load(path):
+                return found
+            for abandoned in glob.glob(f".{name}.*.partial", root_dir=folder):
+                os.unlink(os.path.join(folder, abandoned))
+            save(build(), path)
+    return load(path)
+
+
+def _try_load(path: str) -> Arrays | None:
+    try:
+        return load(path)
+    except DataError:  # Missing or damaged: either way it is built anew.
+        return None
+
+
+def _aligned(size: int) -> int:
+    return size + -size % memory.ALIGNMENT

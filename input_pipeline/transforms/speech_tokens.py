@@ -1,0 +1,99 @@
+"""Byte tokens with a language for each, for text-to-speech."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import grain
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.records import Array, Record
+from input_pipeline.transforms.tokenizers import user_tokenizer
+
+_SPAN = re.compile(r"<([a-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*)>(.*?)</\1>", re.DOTALL)
+
+
+def span_languages(text: str) -> Iterator[str]:
+    """Yields the language of each `<en>...</en>` span."""
+    return (match[1] for match in _SPAN.finditer(text))
+
+
+def default_tokens(languages: Mapping[str, int], byte_offset: int = 1) -> dict[str, int]:
+    """Returns the ids of padding, of byte 0, and of each language's two tokens."""
+    tokens = {"pad": 0, "byte_offset": byte_offset}
+    for name, number in languages.items():
+        tokens[f"<{name}>"] = byte_offset + 256 + 2 * number
+        tokens[f"</{name}>"] = byte_offset + 257 + 2 * number
+    return tokens
+
+
+class TokenizeSpeech(grain.transforms.Map):
+    """Adds int32 `tok`, and turns `lang` from a name into the language id of each token.
+
+    `tok` is the language's opening token, the UTF-8 bytes of `text`, and its closing token.
+    """
+
+    def __init__(
+        self,
+        languages: Mapping[str, int],
+        *,
+        tokens: Mapping[str, int] | None = None,
+        code_switching: bool = False,
+        tokenizer: Any = None,
+    ) -> None:
+        """Sets the ids.
+
+        Args:
+            languages: The id of each language.
+            tokens: The ids of "byte_offset", "<en>", "</en>" and so on. By default byte b is
+                b + 1, and language i opens with 257 + 2i and closes with 258 + 2i.
+            code_switching: Whether `<hi>...</hi>` in a text marks a span of another language.
+            tokenizer: Yours, whose ids are then the whole of `tok`.
+        """
+        tokens = tokens or default_tokens(languages)
+        self._offset = np.int32(tokens["byte_offset"])
+        self._languages = {
+            name: (number, tokens[f"<{name}>"], tokens[f"</{name}>"])
+            for name, number in languages.items()
+        }
+        self._code_switching = code_switching
+        self._tokenizer = user_tokenizer(tokenizer)
+
+    def map(self, record: Record) -> Record:
+        text, language = record["text"], record["lang"]
+        if self._code_switching and "</" in text:
+            tok, lang = self._switched(text, language)
+        else:
+            tok, lang = self._span(text, language)
+        return {**record, "tok": tok, "lang": lang}
+
+    def _span(self, text: str, language: str) -> tuple[Array, Array]:
+        if language not in self._languages:
+            raise DataError(f"language {language!r} has no id. Add it to the table of languages.")
+        number, opening, closing = self._languages[language]
+        if self._tokenizer:
+            tok = self._tokenizer(text)
+        else:
+            tok = np.frombuffer(b"\0%b\0" % text.encode(), np.uint8).astype(np.int32)
+            tok += self._offset
+            tok[0], tok[-1] = opening, closing
+        lang = np.empty(len(tok), np.int32)
+        lang.fill(number)
+        return tok, lang
+
+    def _switched(self, text: str, language: str) -> tuple[Array, Array]:
+        # Text between spans is in the record's language, whose own two tokens enclose the whole
+        # unless spans already begin and end it.
+        parts = _SPAN.split(text)
+        bare = slice(None) if self._tokenizer else slice(1, -1)
+        pieces = []
+        for i in range(0, len(parts), 3):
+            tok, lang = self._span(parts[i], language)
+            pieces.append((tok[bare], lang[bare]))
+            if i + 1 < len(parts):
+                pieces.append(self._span(parts[i + 2], parts[i + 1]))
+        if not self._tokenizer and (parts[0].strip() or parts[-1].strip()):
+            tok, lang = self._span("", language)
+            pieces = [(tok[:1], lang[:1]), *pieces, (tok[1:], lang[1:])]
+        return np.concatenate([p[0] for p in pieces]), np.concatenate([p[1] for p in pieces])

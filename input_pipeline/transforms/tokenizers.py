@@ -1,0 +1,82 @@
+"""Users' own tokenizers: a callable, or a file of the `tokenizers` library."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.errors import ConfigError, import_extra
+from input_pipeline.records import Array
+
+
+def user_tokenizer(setting: Any) -> "UserTokenizer | None":
+    """Returns the tokenizer that a setting gives, or None if it is None or empty."""
+    if setting is None or isinstance(setting, UserTokenizer):
+        return setting
+    return None if isinstance(setting, str) and not setting else UserTokenizer(setting)
+
+
+class UserTokenizer:
+    """Text to int32 ids, exactly as the user's tokenizer gives them."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = _load(os.path.expanduser(tokenizer))
+        self._tokenizer = tokenizer
+        self._is_library = hasattr(tokenizer, "encode") and hasattr(tokenizer, "to_str")
+        if not (self._is_library or callable(tokenizer)):
+            raise ConfigError(
+                f"config.tokenizer={tokenizer!r:.60} is not valid. "
+                "Give a function from text to ids, or the path of a tokenizer.json."
+            )
+
+    def __call__(self, text: str) -> Array:
+        result = self._tokenizer.encode(text).ids if self._is_library else self._tokenizer(text)
+        if hasattr(result, "keys"):  # As a tokenizer of the transformers library returns.
+            result = result["input_ids"]
+        ids = np.asarray(list(result) if isinstance(result, bytes) else result)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ConfigError(
+                f"config.tokenizer gave {result!r:.60} for {text!r:.40}. "
+                "It must give a list of whole numbers."
+            )
+        return ids.astype(np.int32)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of ids, if the tokenizer states it."""
+        if self._is_library:
+            return int(self._tokenizer.get_vocab_size())
+        if hasattr(self._tokenizer, "__len__"):
+            return len(self._tokenizer)
+        return getattr(self._tokenizer, "vocab_size", None)
+
+    @property
+    def definition(self) -> str:
+        """As much as can be had of what the tokenizer does: its JSON, or else its code."""
+        text = self._tokenizer.to_str() if self._is_library else _code(self._tokenizer)
+        return f"{self.vocab_size} {text}"
+
+
+def _load(path: str) -> Any:
+    if not os.path.isfile(path):
+        raise ConfigError(
+            f"config.tokenizer: {path} is no file. Give the path of a tokenizer.json."
+        )
+    library = import_extra("tokenizers", "tokenizers")
+    try:
+        tokenizer = library.Tokenizer.from_file(path)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ConfigError(f"config.tokenizer: {path} is no tokenizer.json: {error}") from error
+    tokenizer.no_padding()  # Padding would count as text.
+    return tokenizer
+
+
+def _code(function: Callable[..., Any]) -> str:
+    subject: Any = function if inspect.isroutine(function) else type(function)
+    try:
+        return inspect.getsource(subject)
+    except (OSError, TypeError):
+        return str(subject.__qualname__)
