@@ -1,0 +1,225 @@
+"""obstore clients, one per bucket or web server in each process, and their errors made plain."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import threading
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from input_pipeline.errors import StorageError
+from input_pipeline.storage import credentials, objects
+from input_pipeline.storage.objects import RequestError
+
+T = TypeVar("T")
+
+_CLOUDS = {
+    "s3": ("S3Store", credentials.for_s3),
+    "gs": ("GCSStore", credentials.for_gcs),
+    "az": ("AzureStore", credentials.for_azure),
+}
+# obstore raises one class for most failures, so they are told apart by their text.
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>(\w+)</Code>")
+_NO_TOKEN = re.compile(r"token request|/latest/(api/token|meta-data)|credential provider", re.I)
+_NO_RANGES = re.compile(r"non-partial response|range request not supported", re.I)
+_NETWORK = re.compile(r"HTTP error|response body|timed out", re.I)
+
+_creating = threading.Lock()
+
+
+class RangesIgnoredError(Exception):
+    """The server answers a request for a range with the whole object."""
+
+
+class _NoTokenError(RequestError):
+    """The request was never sent, because its credentials could not be had."""
+
+
+class Client:
+    """A bucket or web server, which corrects its region and identity on first use. Thread-safe.
+
+    Attributes:
+        bucket_exists: Whether any reply has shown that it does.
+    """
+
+    def __init__(self, store_class: str, root: str, access: credentials.Access) -> None:
+        self.bucket_exists = store_class == "HTTPStore"
+        self._class = store_class
+        self._root = root
+        self._route = self._build(access), access  # One attribute, so that threads see a pair.
+
+    def call(self, operation: Callable[[Any], T]) -> T:
+        """Returns `operation(store)`.
+
+        Raises:
+            RequestError: The request failed.
+            StorageError: Access is denied, or the bucket does not exist.
+        """
+        store, access = self._route
+        try:
+            return self._call(store, operation)
+        except RequestError as error:
+            failure = error
+        # Azure hides a private container from strangers behind 404 or 409.
+        denials = {401, 403, 404, 409} if self._class == "AzureStore" else {401, 403}
+        if access.try_machine and failure.status in denials:
+            signed = credentials.Access(
+                access.options | {"skip_signature": False},
+                f"Check the permissions of this machine's own identity. {access.remedy}",
+            )
+            # Any answer but a missing token shows that the machine has an identity.
+            try:
+                result = self._call(machine := self._build(signed), operation)
+            except _NoTokenError:
+                if failure.status == 404:  # The run goes on, so spare each later miss this wait.
+                    self._route = store, dataclasses.replace(access, try_machine=False)
+            except RequestError:
+                self._route = self._build(signed), signed
+                return self.call(operation)
+            else:
+                self._route = machine, signed
+                return result
+        if self._class == "S3Store" and failure.status in (301, 400):
+            region = self._bucket_region(access.options)
+            if region and region != access.options["region"]:
+                options = access.options | {"region": region}
+                moved = dataclasses.replace(access, options=options)
+                self._route = self._build(moved), moved
+                return self.call(operation)
+        if isinstance(failure, _NoTokenError) and failure.is_transient:
+            raise failure
+        if isinstance(failure, _NoTokenError) or failure.status in denials - {404}:
+            raise StorageError(f"access denied ({failure}). {access.remedy}")
+        if re.search("NoSuchBucket|ContainerNotFound", str(failure)):
+            raise StorageError(
+                f'there is no bucket "{self._root}". Check its name, and the endpoint if you '
+                "use a custom one (AWS_ENDPOINT_URL for S3)."
+            )
+        raise failure
+
+    def _call(self, store: Any, operation: Callable[[Any], T]) -> T:
+        objects.REQUESTS.add(1)
+        with plain_errors():
+            result = operation(store)
+        self.bucket_exists = True
+        return result
+
+    def _build(self, access: credentials.Access) -> Any:
+        import obstore.exceptions
+        import obstore.store
+
+        options = dict(access.options)
+        client_options = {
+            "allow_http": True,
+            # A large download may take any time, so long as bytes keep coming.
+            "timeout": "7d",
+            "read_timeout": f"{objects.IDLE_TIMEOUT_S}s",
+            **options.pop("client_options", {}),
+        }
+        try:
+            return getattr(obstore.store, self._class)(
+                self._root,
+                client_options=client_options,
+                retry_config={"max_retries": 0},  # `remote` retries, bodies included.
+                **options,
+            )
+        except (obstore.exceptions.BaseError, ValueError) as error:
+            raise StorageError(f"{_first_line(error)}. {access.remedy}") from None
+
+    def _bucket_region(self, options: dict[str, Any]) -> str:
+        endpoint = options.get("endpoint", f"https://s3.{options['region']}.amazonaws.com")
+        _, headers, _ = objects.ask("HEAD", f"{endpoint.rstrip('/')}/{self._root}", {})
+        return headers.get("x-amz-bucket-region", "")
+
+
+def for_bucket(url: str) -> tuple[Client, str]:
+    """Returns the client and key of an s3://, gs:// or az:// URL. Keys are taken literally."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    if not re.fullmatch(r"[\w.$-]+", bucket, re.ASCII):
+        raise StorageError(f"it names no bucket. Write it as {scheme}://BUCKET/PATH.")
+    _refuse_after_fork()
+    with _creating:
+        return _bucket_client(scheme, bucket), key.rstrip("/")
+
+
+def for_web(url: str, token: str = "") -> tuple[Client, str]:
+    """Returns the client and key of an http(s) URL. `token` never follows a redirect away."""
+    _refuse_after_fork()
+    try:
+        parts = urllib.parse.urlsplit(url)
+    except ValueError:
+        raise StorageError("not a valid URL.") from None
+    # obstore encodes keys in its own way, which would break a signature or an escaped slash.
+    if parts.query or re.search(r"%2f|//|/$", parts.path, re.I):
+        root, key = url, ""
+    else:
+        root, key = f"{parts.scheme}://{parts.netloc}", urllib.parse.unquote(parts.path[1:])
+    with _creating:
+        return _web_client(root, token), key
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turns obstore's errors, many lines long and full of URLs, into short ones."""
+    import obstore.exceptions
+
+    try:
+        yield
+    except (obstore.exceptions.BaseError, FileNotFoundError, NotImplementedError) as error:
+        text, line = str(error), _first_line(error)
+        if _NO_RANGES.search(line):
+            raise RangesIgnoredError from None
+        kind = _NoTokenError if _NO_TOKEN.search(line) else RequestError
+        if status := _STATUS.search(text):
+            code = "".join(f" {code}" for code in _CODE.findall(text)[:1])
+            number = 408 if code == " RequestTimeout" else int(status[1])  # S3 sends it as 400.
+            raise kind(number, f"HTTP {status[1]}{code}") from None
+        cause = line.rpartition(" - ")[2]
+        if isinstance(error, FileNotFoundError):
+            raise RequestError(404, "HTTP 404") from None
+        if isinstance(error, obstore.exceptions.UnauthenticatedError):
+            raise kind(401, cause.rpartition("provider: ")[2]) from None
+        if "redirect without LOCATION" in line:
+            raise RequestError(301, "HTTP 301") from None
+        if _NETWORK.search(line):
+            reasons = re.findall(r"TimedOut|Connection(?:Refused|Reset)|dns error|\w+Cert\w+", text)
+            raise kind(0, cause + "".join(f" ({reason})" for reason in reasons[:1])) from None
+        raise StorageError(cause) from None
+    except ValueError as error:  # A key with an empty, "." or ".." part.
+        raise StorageError(_first_line(error)) from None
+
+
+@functools.cache
+def _bucket_client(scheme: str, bucket: str) -> Client:
+    store_class, find_access = _CLOUDS[scheme]
+    return Client(store_class, bucket, find_access())
+
+
+@functools.lru_cache(maxsize=32)  # Each signed URL has a client, and each client its sockets.
+def _web_client(root: str, token: str) -> Client:
+    headers = {"default_headers": {"Authorization": f"Bearer {token}"}} if token else {}
+    remedy = "Check that the URL is public, or that its signature or token is still valid."
+    return Client("HTTPStore", root, credentials.Access({"client_options": headers}, remedy))
+
+
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
+def _refuse_after_fork() -> None:
+    # obstore's threads do not survive a fork, and a request in the child would wait forever.
+    if _first_user() != os.getpid():
+        raise StorageError(
+            "this process was forked from one that had already read remote data. "
+            'Start workers with the "spawn" method.'
+        )
+
+
+def _first_line(error: Exception) -> str:
+    return objects.without_secrets(str(error).partition("\n")[0])

@@ -1,0 +1,98 @@
+"""What every kind of remote storage has in common: entries, faults and counters."""
+
+import dataclasses
+import email.message
+import http.client
+import re
+import threading
+import urllib.request
+
+from input_pipeline.errors import DataError
+
+IDLE_TIMEOUT_S = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An object or a folder.
+
+    Attributes:
+        path: Its whole URL, with no trailing slash.
+        size: Bytes; 0 for a folder.
+        version: Changes whenever the content does: the ETag or its equivalent. "" for a folder.
+    """
+
+    path: str
+    size: int
+    version: str
+    is_folder: bool = False
+
+
+class CannotListError(DataError):
+    """The URL is on a plain web server, which has no listings."""
+
+
+class RequestError(Exception):
+    """One request failed. `remote` retries it or turns it into a StorageError.
+
+    Attributes:
+        status: The HTTP status, or 0 if no whole reply came.
+    """
+
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.status in (0, 408, 429) or (self.status >= 500 and self.status != 501)
+
+
+class Counter:
+    """A sum that threads add to."""
+
+    def __init__(self) -> None:
+        self.value = 0
+        self._lock = threading.Lock()
+
+    def add(self, amount: int) -> None:
+        with self._lock:
+            self.value += amount
+
+
+BYTES = Counter()
+REQUESTS = Counter()
+
+
+def without_secrets(text: str) -> str:
+    """Returns `text` with the queries and passwords cut from the URLs in it."""
+    return re.sub(r"\?[^\s]*=[^\s]*", "", re.sub(r"(https?://)[^/\s]*@", r"\1", text))
+
+
+def version_of(etag: str) -> str:
+    """Returns an ETag in one spelling: listings and headers quote it differently."""
+    return etag.removeprefix("W/").strip('"')
+
+
+def ask(method: str, url: str, headers: dict[str, str]) -> tuple[int, email.message.Message, bytes]:
+    """Makes one request for metadata, where headers matter that obstore does not pass on.
+
+    Returns:
+        The status, headers and body, whatever the status. Redirects are not followed.
+
+    Raises:
+        RequestError: No whole reply came.
+    """
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.ProxyHandler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    secure = url.startswith("https:")
+    opener.add_handler(urllib.request.HTTPSHandler() if secure else urllib.request.HTTPHandler())
+    REQUESTS.add(1)
+    try:
+        request = urllib.request.Request(url, headers=headers, method=method)
+        with opener.open(request, timeout=IDLE_TIMEOUT_S) as reply:
+            return reply.status, reply.headers, reply.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise RequestError(0, without_secrets(str(error))) from None

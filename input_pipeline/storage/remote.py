@@ -1,0 +1,304 @@
+"""Objects at s3://, gs://, az://, hf://datasets/ and http(s):// URLs.
+
+Every function is thread-safe. A fault that may pass (5xx, 429, a reset, a time-out, a short body)
+is retried with back-off for about a minute. After that, or at once for any other, it is a
+StorageError of one line that holds no secret. Credentials are found once per bucket and process.
+"""
+
+import contextlib
+import io
+import os
+import pathlib
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar
+
+from input_pipeline.errors import StorageError
+from input_pipeline.storage import clients, credentials, hub, objects
+from input_pipeline.storage.objects import CannotListError, Entry, RequestError
+
+__all__ = [
+    "CannotListError",
+    "Entry",
+    "bytes_fetched",
+    "delete",
+    "download",
+    "is_remote",
+    "list_folder",
+    "read",
+    "requests_made",
+    "stat",
+    "upload",
+]
+
+T = TypeVar("T")
+
+RETRY_DELAYS_S: tuple[float, ...] = (0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)
+
+_BUCKETS = ("s3://", "gs://", "az://")
+_WEB = ("http://", "https://")
+_HUB = "hf://"
+_CHUNK_BYTES = 1 << 20
+_jitter = random.SystemRandom()  # Leaves the user's seeded global generator alone.
+
+
+def is_remote(path: str) -> bool:
+    """Returns whether `path` is a URL that this module reads."""
+    return path.startswith((*_BUCKETS, *_WEB, _HUB))
+
+
+def stat(url: str) -> Entry | None:
+    """Describes an object, or returns None if there is none. A folder is not an object."""
+    with _naming(url):
+        return _retry(lambda: _stat(url))
+
+
+def list_folder(url: str, *, recursive: bool = False) -> list[Entry]:
+    """Returns what a folder holds, sorted by path; nothing if it does not exist.
+
+    Args:
+        url: The folder, with or without a trailing slash.
+        recursive: Give the objects at every depth, and no folders.
+
+    Raises:
+        CannotListError: The URL is plain http or https.
+    """
+    if url.startswith(_WEB):
+        raise CannotListError(
+            f"{objects.without_secrets(url)}: a web server cannot list a folder. "
+            "Name the files, or the dataset's index file."
+        )
+    list_once = hub.list_folder if url.startswith(_HUB) else _list_bucket
+    with _naming(url):
+        return sorted(_retry(lambda: list_once(url, recursive)), key=lambda entry: entry.path)
+
+
+def read(url: str, start: int = 0, stop: int | None = None, *, version: str = "") -> bytes:
+    """Returns bytes `start` to `stop` of an object, clipped to its end.
+
+    The bytes all come from one version of it. Given a `version` from `stat` or `list_folder`,
+    they come from that one, or StorageError is raised. An empty range makes no request.
+    """
+    if start < 0:
+        raise ValueError(f"start={start} is negative; offsets count from the object's beginning")
+    buffer = io.BytesIO()
+    if stop is None or stop > start:
+        _copy(url, buffer, start, stop, version)
+    return buffer.getvalue()
+
+
+def download(url: str, file: BinaryIO, *, version: str = "") -> None:
+    """Writes an object to `file`, a few megabytes at a time, with the promises of `read`.
+
+    An interrupted transfer goes on where it stopped. After an error `file` may hold a part.
+    """
+    _copy(url, file, 0, None, version)
+
+
+def upload(local_path: str | os.PathLike[str], url: str) -> None:
+    """Copies a file into a bucket. Readers see the earlier object until the new one is whole."""
+    path = pathlib.Path(local_path)
+    part_bytes = max(8 << 20, path.stat().st_size // 9_000)  # S3 allows 10,000 parts.
+    with _naming(url):
+        client, key = _writable(url)
+        _retry(lambda: client.call(lambda store: store.put(key, path, chunk_size=part_bytes)))
+
+
+def delete(url: str) -> None:
+    """Deletes an object from a bucket, if it is there."""
+    with _naming(url):
+        client, key = _writable(url)
+        _retry(lambda: _unless_missing(lambda: client.call(lambda store: store.delete(key))))
+
+
+def bytes_fetched() -> int:
+    """Returns how many bytes of objects this process has received."""
+    return objects.BYTES.value
+
+
+def requests_made() -> int:
+    """Returns this process's requests, retries included. A bucket listing or upload is one."""
+    return objects.REQUESTS.value
+
+
+def _stat(url: str) -> Entry | None:
+    if url.startswith(_HUB):
+        found = hub.find(url)
+        return found.entry if found else None
+    client, key = _client(url)
+    if url.startswith(_BUCKETS) and not key:
+        client.call(lambda store: next(iter(store.list(chunk_size=1)), None))
+        return None
+
+    def get(store: Any) -> Any:
+        return store.get(key).meta  # The body is never read.
+
+    # A signed URL is valid for GET alone.
+    signed = url.startswith(_WEB) and "?" in url
+    meta = _unless_missing(lambda: client.call(get if signed else lambda store: store.head(key)))
+    if meta is None and not client.bucket_exists:
+        # A reply to HEAD has no body to say whether the key or the bucket is missing.
+        meta = _unless_missing(lambda: client.call(get))
+        client.bucket_exists = True
+    return None if meta is None else _entry(url, meta)
+
+
+def _list_bucket(url: str, recursive: bool) -> list[Entry]:
+    client, key = _client(url)
+    root = "/".join(url.split("/")[:3])
+    if recursive:
+        found, folders = client.call(lambda store: store.list(key).collect()), []
+    else:
+        listing = client.call(lambda store: store.list_with_delimiter(key))
+        found, folders = listing["objects"], listing["common_prefixes"]
+    # Consoles mark a folder with an empty object "name/", which obstore reports as "name".
+    parents = {key}
+    for meta in found:
+        parent = meta["path"]
+        while (parent := parent.rpartition("/")[0]) and parent not in parents:
+            parents.add(parent)
+    return [Entry(f"{root}/{folder}", 0, "", is_folder=True) for folder in folders] + [
+        _entry(f"{root}/{meta['path']}", meta)
+        for meta in found
+        if meta["size"] or meta["path"] not in parents
+    ]
+
+
+def _copy(url: str, file: BinaryIO, start: int, stop: int | None, version: str) -> None:
+    with _naming(url):
+        if url.startswith(_HUB):
+            if (found := _retry(lambda: hub.find(url))) is None:
+                raise RequestError(404, "HTTP 404")
+            _check_version(version, found.entry.version)
+            transfer = _Transfer(found.link, credentials.hub_token(), file, start, stop, "")
+        else:
+            transfer = _Transfer(url, "", file, start, stop, version)
+        while not _retry(transfer.advance):
+            pass
+
+
+class _Transfer:
+    """A range on its way into a file, over as many requests as it takes."""
+
+    def __init__(
+        self, url: str, token: str, file: BinaryIO, start: int, stop: int | None, version: str
+    ) -> None:
+        self._url = url
+        self._client, self._key = _client(url, token)
+        self._file = file
+        self._position = start
+        self._stop = stop
+        self._version = version
+
+    def advance(self) -> bool:
+        """Returns whether it is done. A fault after some progress is not raised, so not counted."""
+        before = self._position
+        try:
+            self._request()
+        except RequestError as error:
+            if error.is_transient and self._position > before:
+                return False
+            if error.status != 416:
+                raise
+            meta = self._client.call(lambda store: store.get(self._key).meta)
+            _check_version(self._version, _entry(self._url, meta).version)
+            if self._position < meta["size"]:
+                raise
+        return True
+
+    def _request(self) -> None:
+        options: dict[str, Any] = {}
+        if self._stop is not None:
+            options["range"] = (self._position, self._stop)
+        elif self._position:
+            options["range"] = {"offset": self._position}
+        try:
+            reply = self._client.call(lambda store: store.get(self._key, options=options))
+        except clients.RangesIgnoredError:
+            reply = self._client.call(lambda store: store.get(self._key))
+        # Checked here, since not every server honours If-Match.
+        entry = _entry(self._url, reply.meta)
+        _check_version(self._version, entry.version)
+        self._version = entry.version
+        stop = entry.size if self._stop is None else min(self._stop, entry.size)
+        offset = reply.range[0]
+        chunks = iter(reply.stream(_CHUNK_BYTES))
+        while self._position < stop:
+            with clients.plain_errors():
+                chunk = memoryview(next(chunks, b""))
+            if not chunk:
+                raise RequestError(0, "the body ended early")
+            objects.BYTES.add(len(chunk))
+            wanted = chunk[self._position - offset : stop - offset]
+            self._file.write(wanted)
+            self._position += len(wanted)
+            offset += len(chunk)
+
+
+def _client(url: str, token: str = "") -> tuple[clients.Client, str]:
+    if url.startswith(_BUCKETS):
+        return clients.for_bucket(url)
+    if url.startswith(_WEB):
+        return clients.for_web(url, token)
+    raise StorageError("not an s3://, gs://, az://, hf://, http:// or https:// URL.")
+
+
+def _writable(url: str) -> tuple[clients.Client, str]:
+    if not url.startswith(_BUCKETS):
+        raise StorageError("cannot be written. Use an s3://, gs:// or az:// URL.")
+    return clients.for_bucket(url)
+
+
+def _entry(url: str, meta: Any) -> Entry:
+    etag = meta["e_tag"] or f"{meta['last_modified'].timestamp():.0f}-{meta['size']}"
+    return Entry(url, meta["size"], objects.version_of(etag))
+
+
+def _check_version(expected: str, found: str) -> None:
+    if expected and expected != found:
+        raise StorageError(
+            f"it was replaced while in use (version {expected} is now {found}). "
+            "Start again to use the new data."
+        )
+
+
+def _unless_missing(attempt: Callable[[], T]) -> T | None:
+    try:
+        return attempt()
+    except RequestError as error:
+        if error.status != 404:
+            raise
+        return None
+
+
+def _retry(attempt: Callable[[], T]) -> T:
+    for delay in RETRY_DELAYS_S:
+        try:
+            return attempt()
+        except RequestError as error:
+            if not error.is_transient:
+                raise
+        time.sleep(delay * _jitter.uniform(0.75, 1.25))
+    return attempt()
+
+
+@contextlib.contextmanager
+def _naming(url: str) -> Iterator[None]:
+    """Makes every failure inside one StorageError that begins with the URL."""
+    try:
+        yield
+    except (RequestError, StorageError) as error:
+        if isinstance(error, StorageError):
+            problem = str(error)
+        elif error.status == 404:
+            problem = "there is no such object. Check the path, and that the upload finished."
+        elif error.is_transient:
+            problem = (
+                f"still failing after {len(RETRY_DELAYS_S) + 1} tries ({error}). "
+                "Check the network and the endpoint, then resume."
+            )
+        else:
+            problem = f"the server refused the request ({error}). Check the URL and credentials."
+        shown = url.partition("?")[0] if url.startswith(_WEB) else url
+        raise StorageError(f"{objects.without_secrets(shown)}: {problem}") from None

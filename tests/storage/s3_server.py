@@ -1,0 +1,142 @@
+"""A real S3 server on loopback: moto's, or SeaweedFS if INPUT_PIPELINE_S3_SERVER names `weed`.
+
+To use the `s3` fixture, import it and `s3_endpoint` into a conftest.py.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import time
+import uuid
+from typing import Any
+
+import pytest
+
+ACCESS_KEY = "test-access-key"
+SECRET_KEY = "test-secret-key"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """An empty bucket, with a boto3 client to fill it independently of the code under test."""
+
+    name: str
+    endpoint: str
+    client: Any
+
+    @property
+    def url(self):
+        return f"s3://{self.name}"
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+        return f"{self.url}/{key}"
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    weed = os.environ.get("INPUT_PIPELINE_S3_SERVER")
+    with _seaweedfs(weed, tmp_path_factory.mktemp("seaweedfs")) if weed else _moto() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch, tmp_path):
+    """A new bucket, and an environment, inherited by subprocesses, that points at it."""
+    forget_cloud_settings(monkeypatch, tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    # Clients are cached by bucket, so a name used twice would keep an earlier test's settings.
+    bucket = Bucket(f"test-{uuid.uuid4().hex}", s3_endpoint, _client(s3_endpoint))
+    bucket.client.create_bucket(Bucket=bucket.name)
+    return bucket
+
+
+def forget_cloud_settings(monkeypatch, tmp_path):
+    """Hides the developer's own credentials, and turns off the search for a machine's."""
+    prefixes = ("AWS_", "S3_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR", "HF_", "HUGGING_FACE_")
+    for name in list(os.environ):
+        if name.startswith(prefixes) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    monkeypatch.setenv("BOTO_CONFIG", str(tmp_path / "boto"))
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path / "gcloud"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+
+
+def _client(endpoint):
+    import boto3
+
+    return boto3.client(
+        "s3",
+        endpoint_url=endpoint,
+        aws_access_key_id=ACCESS_KEY,
+        aws_secret_access_key=SECRET_KEY,
+        region_name="us-east-1",
+    )
+
+
+@contextlib.contextmanager
+def _moto():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    try:
+        yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    finally:
+        server.stop()
+
+
+@contextlib.contextmanager
+def _seaweedfs(weed, folder):
+    keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+    identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "List", "Write"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [
+        f"{service}.port{suffix}"
+        for service in ("master", "volume", "filer", "s3")
+        for suffix in ("", ".grpc")
+    ]
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+        ports = {name: each.getsockname()[1] for name, each in zip(names, held, strict=True)}
+    command = [
+        *(weed, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+        # Every bucket takes several volumes.
+        *("-volume.max=5000", "-master.volumeSizeLimitMB=64"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with open(folder / "log", "wb") as log:
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 90
+        while not _is_listening(ports["s3.port"]):
+            if server.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"SeaweedFS did not start: see {folder / 'log'}")
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{ports['s3.port']}"
+    finally:
+        server.kill()
+        server.wait()
+        for name, port in ports.items():  # No flag moves these.
+            leftover = f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock"
+            pathlib.Path(leftover).unlink(missing_ok=True)
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
