@@ -1,0 +1,292 @@
+"""A disk cache, bounded in bytes, that threads, processes and unrelated jobs can share.
+
+    entries/ab/NAME   a finished entry; its mtime is its last use
+    filling/NAME      an entry being written; the flock on it is the right to write that entry
+    ledger.*          the sizes of both, in order of use
+
+Room is entered in the ledger before bytes are written and struck out after they are deleted, so
+a job killed at any moment leaves the ledger too high, never too low.
+"""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import hashlib
+import io
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from input_pipeline.errors import ConfigError, StorageError
+from input_pipeline.storage.ledger import Ledger, Row, open_ledger
+
+Fill = Callable[[BinaryIO], None]
+
+_NAME_PATTERN = "[0-9a-f]" * 32
+_TOUCH_INTERVAL_NS = 100_000_000
+_RECLAIM_INTERVAL_S = 1.0
+_ROOM_POLL_S = 0.02
+_RELEASED = 0  # As a time of last use, this sorts before every real one.
+
+
+class DiskCache:
+    """Keeps entries in `folder`, evicting the least recently used to stay within `limit` bytes.
+
+    The limit covers entries, finished or in flight. The ledger comes on top: 4 KB, plus about
+    110 bytes an entry. Only files that a cache wrote are ever deleted. Thread-safe; holds no
+    descriptor between calls; pickles as its two arguments.
+    """
+
+    def __init__(self, folder: str, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+        self._next_reclaim = 0.0
+
+    def __reduce__(self) -> tuple[type["DiskCache"], tuple[str, int]]:
+        return DiskCache, (self.folder, self.limit)
+
+    def read(
+        self, key: str, size: int, fill: Fill, start: int = 0, stop: int | None = None
+    ) -> bytes:
+        """Returns bytes `start` to `stop` of an entry, clipped to its end, filling it on a miss.
+
+        Args:
+            key: Names the content: what changes the bytes must change the key.
+            size: The size of the whole entry.
+            fill: Writes the whole entry to the file given. One caller runs it and the others
+                wait. Its errors pass through and leave nothing behind. It must not use this
+                cache, which might then wait for room that only its own caller can free.
+
+        Raises:
+            ConfigError: The entry is larger than the limit.
+            StorageError: The disk is full or failed, or `fill` wrote another size.
+        """
+        name = _name(key)
+        stop = size if stop is None else min(stop, size)
+        try:
+            file = self._open(name, size, _TOUCH_INTERVAL_NS)
+            if file is None:
+                file = self._miss(key, name, size, fill)
+            try:
+                data = os.pread(file, max(stop - start, 0), start)
+                while (done := start + len(data)) < stop:  # One call gives at most 2 GB.
+                    if not (more := os.pread(file, stop - done, done)):
+                        raise OSError(errno.EIO, "an entry shrank while it was read")
+                    data += more
+                return data
+            finally:
+                os.close(file)
+        except (OSError, sqlite3.Error) as error:
+            raise self._explain(error) from None
+
+    def ensure(self, key: str, size: int, fill: Fill) -> None:
+        """Fills an entry if it is missing, as `read` does, and counts as a use of it."""
+        name = _name(key)
+        try:
+            file = self._open(name, size, 0)
+            os.close(self._miss(key, name, size, fill) if file is None else file)
+        except (OSError, sqlite3.Error) as error:
+            raise self._explain(error) from None
+
+    def contains(self, key: str) -> bool:
+        """Returns whether an entry is finished and present right now. This is not a use."""
+        return os.path.exists(self._entry(_name(key)))
+
+    def release(self, key: str) -> None:
+        """Makes an entry the first to be evicted, until it is used again. It may be absent."""
+        name = _name(key)
+        try:
+            # Only a hint, so an entry that is gone or belongs to another user is left alone.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(self._entry(name), ns=(_RELEASED, _RELEASED))
+                with open_ledger(self.folder, self._scan) as ledger:
+                    ledger.set_used(name, _RELEASED)
+        except (OSError, sqlite3.Error) as error:
+            raise self._explain(error) from None
+
+    def _entry(self, name: str) -> str:
+        return f"{self.folder}/entries/{name[:2]}/{name}"
+
+    def _filling(self, name: str) -> str:
+        return f"{self.folder}/filling/{name}"
+
+    def _open(self, name: str, size: int, touch_after_ns: int) -> int | None:
+        """Returns a descriptor, which outlives any eviction, or None on a miss."""
+        try:
+            file = os.open(self._entry(name), os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        status = os.fstat(file)
+        if status.st_size != size:  # Cut short by a power failure.
+            os.close(file)
+            return None
+        if abs(time.time_ns() - status.st_mtime_ns) >= touch_after_ns:
+            _touch(file)
+        return file
+
+    def _miss(self, key: str, name: str, size: int, fill: Fill) -> int:
+        """Returns a descriptor of the entry, once this caller or another has filled it."""
+        if size > self.limit:
+            raise ConfigError(
+                f"config.cache.limit is {self.limit:,} bytes, which cannot hold {_label(key)}. "
+                f"Raise it to at least {size} bytes, and better to several times that."
+            )
+        os.makedirs(f"{self.folder}/filling", exist_ok=True)
+        while True:
+            with _claim(self._filling(name), wait=True) as claimed:
+                if (finished := self._open(name, size, 0)) is not None:
+                    if claimed is not None:
+                        os.unlink(self._filling(name))
+                    return finished
+                if claimed is not None:
+                    self._fill(key, name, size, fill, claimed)
+                    return os.dup(claimed)
+
+    def _fill(self, key: str, name: str, size: int, fill: Fill, file: int) -> None:
+        entry = self._entry(name)
+        try:
+            os.ftruncate(file, 0)  # A killed job may have begun it.
+            _remove(entry)
+            while not self._reserve(name, size):
+                time.sleep(_ROOM_POLL_S)
+            with io.BufferedWriter(_BoundedFile(file, key, size)) as writer:
+                fill(writer)
+            if (written := os.fstat(file).st_size) != size:
+                raise _wrong_size(key, size, f"{written:,}")
+            _touch(file)
+            os.makedirs(os.path.dirname(entry), exist_ok=True)
+            os.rename(self._filling(name), entry)
+        except BaseException:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                os.ftruncate(file, 0)  # First, since on a full disk the ledger needs the space.
+                with open_ledger(self.folder, self._scan) as ledger:
+                    ledger.drop(name)
+            _remove(self._filling(name))
+            raise
+
+    def _reserve(self, name: str, size: int) -> bool:
+        """Evicts until `size` fits and books it. Returns False if entries in flight prevent it."""
+        with open_ledger(self.folder, self._scan) as ledger:
+            ledger.drop(name)
+            if time.monotonic() >= self._next_reclaim:
+                self._reclaim(ledger)
+            in_flight = 0
+            while ledger.total() + size > self.limit:
+                if (row := ledger.oldest(skip=in_flight)) is None:
+                    self._reclaim(ledger)
+                    return False
+                if os.path.exists(self._filling(row[0])):
+                    in_flight += 1
+                else:
+                    self._evict_unless_used(ledger, row)
+            ledger.put(name, size, time.time_ns())
+            return True
+
+    def _evict_unless_used(self, ledger: Ledger, row: Row) -> None:
+        # Hits record themselves in the file alone, and the ledger catches up here.
+        name, _, used = row
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self._entry(name))
+            if status.st_mtime_ns != used:
+                ledger.put(name, status.st_size, status.st_mtime_ns)
+                return
+            os.unlink(self._entry(name))
+        ledger.drop(name)
+
+    def _reclaim(self, ledger: Ledger) -> None:
+        """Deletes the half-written files whose writers have died."""
+        self._next_reclaim = time.monotonic() + _RECLAIM_INTERVAL_S
+        for name in glob.glob(_NAME_PATTERN, root_dir=f"{self.folder}/filling"):
+            with _claim(self._filling(name), wait=False) as abandoned:
+                if abandoned is not None:
+                    os.unlink(self._filling(name))
+                    if not os.path.exists(self._entry(name)):
+                        ledger.drop(name)
+
+    def _scan(self) -> Iterator[Row]:
+        for pattern in (f"filling/{_NAME_PATTERN}", f"entries/??/{_NAME_PATTERN}"):
+            for path in glob.iglob(pattern, root_dir=self.folder):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(os.path.join(self.folder, path))
+                    yield os.path.basename(path), status.st_size, status.st_mtime_ns
+
+    def _explain(self, error: OSError | sqlite3.Error) -> Exception:
+        if isinstance(error, sqlite3.Error):
+            full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+        elif error.errno is None:
+            return error  # Not from the system: decompressors in `fill` raise these.
+        else:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if full:
+            return StorageError(
+                f"The disk that holds config.cache.dir={self.folder} is full. Free some space, "
+                f"choose another disk, or lower config.cache.limit (now {self.limit:,} bytes)."
+            )
+        return StorageError(
+            f"The cache in config.cache.dir={self.folder} failed: {error}. "
+            "Choose a folder that you can write to, on a disk that supports file locks."
+        )
+
+
+class _BoundedFile(io.FileIO):
+    """Refuses to grow past the room reserved for it."""
+
+    def __init__(self, file: int, key: str, size: int) -> None:
+        super().__init__(file, "w", closefd=False)
+        self._key = key
+        self._size = size
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > self._size:
+            raise _wrong_size(self._key, self._size, "more")
+        return super().write(data)
+
+
+@contextlib.contextmanager
+def _claim(path: str, *, wait: bool) -> Iterator[int | None]:
+    """Creates and locks `path`. Gives None if it is busy, or its last holder took it away."""
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            ours = os.path.samestat(os.fstat(file), os.stat(path))
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        yield file if ours else None
+    finally:
+        try:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it held by any duplicate.
+        finally:
+            os.close(file)
+
+
+def _name(key: str) -> str:
+    return hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def _label(key: str) -> str:
+    return key.partition("?")[0]  # Keys are often URLs, whose queries may hold signatures.
+
+
+def _touch(file: int) -> None:
+    now = time.time_ns()  # Finer than the kernel's own file clock, so that uses do not tie.
+    try:
+        os.utime(file, ns=(now, now))
+    except OSError:  # Only a file's owner may choose the time; on a read-only disk, nobody.
+        with contextlib.suppress(OSError):
+            os.utime(file)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _wrong_size(key: str, size: int, found: str) -> StorageError:
+    return StorageError(
+        f"{_label(key)}: expected {size:,} bytes, but got {found}. "
+        "Was it copied in full, and is its index up to date?"
+    )

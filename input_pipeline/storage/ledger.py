@@ -1,0 +1,102 @@
+"""The cache's account of what it holds, so that making room needs no directory scan."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator
+
+# An entry's name, its size, and when it was last known to be used, in nanoseconds.
+Row = tuple[str, int, int]
+
+_SCHEMA = """
+    PRAGMA page_size = 1024;
+    BEGIN;
+    CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER, used INTEGER) WITHOUT ROWID;
+    CREATE INDEX by_use ON entries (used);
+    CREATE TABLE total AS SELECT 0 AS size;
+    CREATE TRIGGER added AFTER INSERT ON entries
+        BEGIN UPDATE total SET size = size + new.size; END;
+    CREATE TRIGGER dropped AFTER DELETE ON entries
+        BEGIN UPDATE total SET size = size - old.size; END;
+"""
+
+
+class Ledger:
+    """One transaction on the account. Get one from `open_ledger`."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def total(self) -> int:
+        """Returns the sum of all sizes."""
+        return int(self._database.execute("SELECT size FROM total").fetchone()[0])
+
+    def put(self, name: str, size: int, used: int) -> None:
+        """Adds or replaces a row."""
+        self.drop(name)
+        self._database.execute("INSERT INTO entries VALUES (?, ?, ?)", (name, size, used))
+
+    def drop(self, name: str) -> None:
+        """Removes a row, if it is there."""
+        self._database.execute("DELETE FROM entries WHERE name = ?", (name,))
+
+    def set_used(self, name: str, used: int) -> None:
+        """Moves a row, if it is there, in the order of use."""
+        self._database.execute("UPDATE entries SET used = ? WHERE name = ?", (used, name))
+
+    def oldest(self, skip: int) -> Row | None:
+        """Returns the least recently used row after the first `skip`."""
+        query = "SELECT name, size, used FROM entries ORDER BY used LIMIT 1 OFFSET ?"
+        row: Row | None = self._database.execute(query, (skip,)).fetchone()
+        return row
+
+
+@contextlib.contextmanager
+def open_ledger(folder: str, scan: Callable[[], Iterable[Row]]) -> Iterator[Ledger]:
+    """Locks out every other thread and process, and commits if the block ends normally.
+
+    Args:
+        folder: Where the ledger lives.
+        scan: Lists what is on disk. Called only when the ledger is missing or unreadable.
+    """
+    path = os.path.abspath(os.path.join(folder, "ledger.sqlite"))
+    with open(os.path.join(folder, "ledger.lock"), "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            try:
+                database = _connect(path, scan)
+            except sqlite3.DatabaseError as error:
+                if not _is_damage(error):
+                    raise
+                os.unlink(path)
+                database = _connect(path, scan)
+            with contextlib.closing(database), database:
+                yield Ledger(database)
+        except sqlite3.DatabaseError as error:
+            if _is_damage(error):  # Found too late for this caller, but the next one rebuilds.
+                os.unlink(path)
+            raise
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would leave it held by a forked child.
+
+
+def _connect(path: str, scan: Callable[[], Iterable[Row]]) -> sqlite3.Connection:
+    # SQLite's own locks poll; our flock queues. Its journal alone makes a killed writer harmless,
+    # and what a power cut damages is rebuilt, so nothing waits for the disk.
+    database = sqlite3.connect(f"file:{urllib.parse.quote(path)}?nolock=1", uri=True)
+    try:
+        database.execute("PRAGMA synchronous = OFF")
+        if not database.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+            database.executescript(_SCHEMA)
+            database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)", scan())
+            database.commit()
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _is_damage(error: sqlite3.Error) -> bool:
+    return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
