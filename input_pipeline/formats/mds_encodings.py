@@ -1,0 +1,226 @@
+"""Decodes the samples of an MDS shard. `mds` finds them."""
+
+import decimal
+import functools
+import itertools
+import json
+import pickle
+import re
+import struct
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from input_pipeline.errors import ConfigError, DataError, StorageError
+from input_pipeline.formats.mds import Column
+from input_pipeline.records import Array, Record
+
+DecodeImage: TypeAlias = Callable[[bytes | memoryview], Array]
+_Decode: TypeAlias = Callable[[memoryview], Any]
+
+# A dtype's code is its width in bits, plus 0, 1 or 2 for unsigned, signed or floating.
+_DTYPE_BY_CODE = {
+    8 * width + offset: np.dtype(f"<{kind}{width}")
+    for offset, kind in enumerate("uif")
+    for width in (1, 2, 4, 8)
+    if (kind, width) != ("f", 1)
+}
+_DTYPE_BY_NAME = {dtype.name: dtype for dtype in _DTYPE_BY_CODE.values()}
+_NDARRAY = re.compile(rf"ndarray:({'|'.join(_DTYPE_BY_NAME)})(?::(\d{{1,10}}(?:, ?\d{{1,10}})*))?")
+_PIXEL_BY_MODE = {
+    **dict.fromkeys(["L", "P"], np.dtype("u1")),
+    **dict.fromkeys(["LA", "La", "PA"], np.dtype(("u1", 2))),
+    **dict.fromkeys(["RGB", "YCbCr", "HSV", "LAB"], np.dtype(("u1", 3))),
+    **dict.fromkeys(["RGBA", "RGBa", "RGBX", "CMYK"], np.dtype(("u1", 4))),
+    **dict.fromkeys(["I;16", "I;16L", "I;16N"], np.dtype("<u2")),
+    "I;16B": np.dtype(">u2"),
+    "I": np.dtype("<i4"),
+    "F": np.dtype("<f4"),
+}
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
+    rb"|....ftypavi[fs]|\0\0\0\x0cjP  ",
+    re.DOTALL,
+)
+_REMEDY = "Copy the shard again, or write it anew."
+
+
+class SampleDecoder:
+    """Turns the bytes of one sample into a dict of the wanted columns, for one schema.
+
+    Values are those of mosaicml-streaming, except that images are arrays: a `pil` image has the
+    channels of its stored mode, and image files are whatever `decode_image` makes of them. Other
+    arrays are read-only views of the sample, and may be unaligned. It is thread-safe, and pickles
+    if its arguments do.
+
+    Args:
+        columns: A shard's `columns`.
+        wanted: The names to decode; None for all.
+        decoders: Functions of a value's bytes, by encoding name; they override ours. An encoding
+            that neither side knows is decoded as an image, if its bytes start like one.
+        decode_image: Decodes a whole image file.
+        allow_pickle: Whether to load `pkl` columns, which lets the dataset run any code.
+
+    Raises:
+        ConfigError: A wanted column is missing, or is a pickle that is not allowed.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        wanted: Collection[str] | None,
+        decoders: Mapping[str, Callable[[bytes], Any]],
+        decode_image: DecodeImage,
+        allow_pickle: bool = False,
+    ) -> None:
+        names = [column.name for column in columns]
+        if missing := [name for name in wanted or () if name not in names]:
+            raise ConfigError(
+                f"The MDS data has no column {', '.join(map(repr, missing))}. "
+                f"Choose from: {', '.join(names)}."
+            )
+        # A column starts after the table of lengths, the fixed-size columns before it (`fixed`
+        # counts both) and the variable-size columns before it (`varying` says how many).
+        count = sum(column.size is None for column in columns)
+        fixed, varying = 4 * count, 0
+        self._fields: list[tuple[Column, _Decode, int, int, int, int]] = []
+        for column in columns:
+            start = fixed, varying
+            fixed, varying = fixed + (column.size or 0), varying + (column.size is None)
+            if wanted is not None and column.name not in wanted:
+                continue
+            decode: _Decode
+            if column.encoding in decoders:
+                decode = functools.partial(_on_bytes, decoders[column.encoding])
+            elif column.encoding == "pkl" and not allow_pickle:
+                raise ConfigError(
+                    f"MDS column {column.name!r} holds pickles, and loading one can run any code. "
+                    "Leave the column out, or set allow_pickle=True if you trust its author."
+                )
+            else:
+                decode = _built_in(column.encoding, decode_image)
+            self._fields.append((column, decode, *start, fixed, varying))
+        self._lengths_format, self._fixed_bytes = f"<{count}I", fixed
+
+    def __call__(self, data: bytes | memoryview, name: str = "MDS sample") -> Record:
+        """Decodes one sample, or raises DataError that starts with `name` and names the column."""
+        view = memoryview(data).toreadonly()
+        size = self._fixed_bytes
+        if len(view) >= size:
+            ends = (0, *itertools.accumulate(struct.unpack_from(self._lengths_format, view)))
+            size += ends[-1]
+        if len(view) != size:
+            raise DataError(f"{name}: it has {len(view)} bytes, its columns {size}. {_REMEDY}")
+        record = {}
+        for column, decode, start, before, stop, through in self._fields:
+            try:
+                record[column.name] = decode(view[start + ends[before] : stop + ends[through]])
+            except (ConfigError, StorageError):
+                raise
+            except Exception as error:  # Users' decoders and pickles may raise anything.
+                cause = error if isinstance(error, DataError) else f"{error!r}. {_REMEDY}"
+                raise DataError(
+                    f"{name}: column {column.name!r} ({column.encoding}): {cause}"
+                ) from error
+        return record
+
+
+def _built_in(encoding: str, decode_image: DecodeImage) -> _Decode:
+    if encoding in _PLAIN:
+        return _PLAIN[encoding]
+    if encoding in _DTYPE_BY_NAME:
+        return functools.partial(_scalar, _DTYPE_BY_NAME[encoding])
+    if match := _NDARRAY.fullmatch(encoding):
+        dtype = _DTYPE_BY_NAME[match[1]]
+        if match[2] is None:
+            return functools.partial(_shaped_array, dtype)
+        return functools.partial(_fixed_array, dtype, tuple(map(int, match[2].split(","))))
+    if encoding in ("jpeg", "png"):
+        return decode_image
+    if encoding in ("jpeg_array", "jpegarray"):
+        return functools.partial(_items, decode_image, 0)
+    if encoding in ("list[jpeg]", "list[png]", "list[pil]"):
+        return functools.partial(_items, _built_in(encoding[5:-1], decode_image), 4)
+    return functools.partial(_unknown, encoding, decode_image)
+
+
+def _on_bytes(decode: Callable[[bytes], Any], data: memoryview) -> Any:
+    return decode(bytes(data))
+
+
+def _text(data: memoryview) -> str:
+    return str(data, "utf-8")
+
+
+def _on_text(decode: Callable[[str], Any], data: memoryview) -> Any:
+    return decode(str(data, "utf-8"))
+
+
+def _int(data: memoryview) -> Any:
+    return struct.unpack("<q", data)[0]
+
+
+def _scalar(dtype: np.dtype[Any], data: memoryview) -> Any:
+    return np.frombuffer(data, dtype).reshape(())[()]
+
+
+def _fixed_array(dtype: np.dtype[Any], shape: tuple[int, ...], data: memoryview) -> Array:
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _shaped_array(dtype: np.dtype[Any], data: memoryview) -> Array:
+    rank, log_width = divmod(data[0], 4)
+    shape = struct.unpack_from(f"<{rank}{'BHIQ'[log_width]}", data, 1)
+    return np.frombuffer(data, dtype, offset=1 + (rank << log_width)).reshape(shape)
+
+
+def _typed_array(data: memoryview) -> Array:
+    if data[0] not in _DTYPE_BY_CODE:
+        raise ValueError(f"{data[0]} is not the code of a dtype")
+    return _shaped_array(_DTYPE_BY_CODE[data[0]], data[1:])
+
+
+def _pixels(data: memoryview) -> Array:
+    width, height, mode_length = struct.unpack_from("<III", data)
+    mode, pixels = _text(data[12 : 12 + min(mode_length, 16)]), data[12 + mode_length :]
+    if mode == "1":
+        rows = np.frombuffer(pixels, np.uint8).reshape(height, (width + 7) // 8)
+        return np.unpackbits(rows, axis=1, count=width).view(np.bool_)
+    if mode not in _PIXEL_BY_MODE:
+        raise ValueError(f"{mode!r} is not an image mode")
+    pixel = _PIXEL_BY_MODE[mode]
+    return np.frombuffer(pixels, pixel.base).reshape(height, width, *pixel.shape)
+
+
+def _items(decode: _Decode, reserved: int, data: memoryview) -> list[Any]:
+    (count,) = struct.unpack_from("<I", data, reserved)
+    sizes = struct.unpack_from(f"<{count}I", data, reserved + 4)
+    edges = list(itertools.accumulate(sizes, initial=reserved + 4 + 4 * count))
+    if edges[-1] != len(data):
+        raise ValueError(f"it has {len(data)} bytes, its {count} items {edges[-1]}")
+    return [decode(data[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+
+def _unknown(encoding: str, decode_image: DecodeImage, data: memoryview) -> Array:
+    if not _IMAGE_START.match(data):
+        raise DataError(
+            f"MDS has no such encoding, and the value starts with {bytes(data[:8])!r}, unlike an "
+            f"image. Supply a function of its bytes: decoders={{{encoding!r}: function}}."
+        )
+    return decode_image(data)
+
+
+_PLAIN: dict[str, _Decode] = {
+    "bytes": bytes,
+    "str": _text,
+    "int": _int,
+    "str_int": functools.partial(_on_text, int),
+    "str_float": functools.partial(_on_text, float),
+    "str_decimal": functools.partial(_on_text, decimal.Decimal),
+    # Not orjson: the writer emits NaN, and integers of any size.
+    "json": functools.partial(_on_text, json.loads),
+    "ndarray": _typed_array,
+    "pil": _pixels,
+    "pkl": pickle.loads,
+}
