@@ -1,0 +1,270 @@
+"""Reads `torch.save` files, zipped or legacy, with no torch and without running their code.
+
+Checksums are not verified: that would cost more than all the rest, and torch may leave them out.
+"""
+
+import dataclasses
+import functools
+import io
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.formats import plain_pickle
+from input_pipeline.formats.tensor_view import MAX_EXPANDED_BYTES, TensorView, sizes
+from input_pipeline.records import Array
+
+_MAX_CACHED_BYTES = 1024  # One tensor's pickle has about 160.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_END = struct.Struct("<4s6xH4xI2x")
+_ZIP_ENTRY = struct.Struct("<10xH12xIHHH8xI")
+_ZIP_LOCAL = struct.Struct("<4s22xHH")
+_ERRORS = (ValueError, TypeError, OverflowError, struct.error)
+
+_STORAGE_DTYPES = {
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+_UNTYPED_DTYPES = (
+    *("uint16", "uint32", "uint64", "float8_e5m2", "float8_e5m2fnuz"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e8m0fnu"),
+)
+_DTYPES = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in (*_STORAGE_DTYPES.values(), *_UNTYPED_DTYPES)
+}
+_NAMES: dict[str, Any] = {
+    **{f"torch.{name}": dtype for name, dtype in _DTYPES.items()},
+    **{f"torch.{kind}Storage": _DTYPES[name] for kind, name in _STORAGE_DTYPES.items()},
+    "torch.storage.UntypedStorage": _DTYPES["uint8"],
+    "torch.Size": sizes,
+    "torch.Tensor": "torch.Tensor",
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Storage:
+    key: str
+    dtype: np.dtype[Any]
+
+
+class _Parts(NamedTuple):
+    """A file's pickle, and a way to its storages by key."""
+
+    pickle: bytes
+    storage: Callable[[str], memoryview]
+    big_endian: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Tensor:
+    """All that a pickle says of a tensor; it holds no data, so files can share it."""
+
+    key: str
+    view: TensorView
+    negate: bool
+    conjugate: bool
+
+    def array(self, parts: _Parts) -> Array:
+        array = self.view.of(parts.storage(self.key))
+        if parts.big_endian or self.negate or self.conjugate:
+            array = array.byteswap() if parts.big_endian else array.copy()
+            if self.negate:
+                np.negative(array, out=array)
+            if self.conjugate:
+                np.conjugate(array, out=array)
+            array.flags.writeable = False
+        return array
+
+
+def load(data: bytes | memoryview, name: str) -> Any:
+    """Returns the saved object, with read-only NumPy arrays for its tensors.
+
+    Tensors are views of `data` unless they are big-endian, negated or conjugated. Devices,
+    gradients and attributes are dropped; an OrderedDict becomes a dict, and a Size a tuple.
+
+    Raises:
+        DataError: The file is damaged, or holds objects that only code could rebuild.
+    """
+    try:
+        parts = _split(data)
+        return _unpickle(io.BytesIO(parts.pickle), lambda tensor: tensor.array(parts), {})
+    except _ERRORS as error:
+        raise _explain(name, error) from None
+
+
+def load_array(data: bytes | memoryview, name: str) -> Array:
+    """Returns the file's only tensor or array as `load` would, from any depth of dicts and lists.
+
+    A file that is a list of ints, or of equally long such lists, gives a new int64 array.
+
+    Raises:
+        DataError: As `load` does, or there is not exactly one tensor.
+    """
+    try:
+        parts = _split(data)
+        find = _find_cached if len(parts.pickle) <= _MAX_CACHED_BYTES else _find_only
+        found = find(parts.pickle)
+        return found.array(parts) if isinstance(found, _Tensor) else found.view()
+    except _ERRORS as error:
+        raise _explain(name, error) from None
+
+
+def _explain(name: str, error: Exception) -> DataError:
+    return DataError(
+        f"{name}: {error}. Check that it was copied in full, or save a plain tensor in its place "
+        "with torch.save."
+    )
+
+
+def _find_only(pickle: bytes) -> _Tensor | Array:
+    root = _unpickle(io.BytesIO(pickle), lambda tensor: tensor, {})
+    if isinstance(root, list | tuple) and (integers := _integers(root)) is not None:
+        return integers
+    found: list[_Tensor | Array] = []
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:  # Containers can hold themselves.
+            continue
+        seen.add(id(value))
+        if isinstance(value, _Tensor | np.ndarray):
+            found.append(value)
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    if len(found) != 1:
+        raise ValueError(f"it holds {len(found)} tensors, where one or a list of ints is needed")
+    return found[0]
+
+
+# Files of one dtype and shape have the same pickle, so most need no unpickling.
+_find_cached = functools.lru_cache(maxsize=8192)(_find_only)
+
+
+def _integers(values: Any) -> Array | None:
+    rows = values if values and isinstance(values[0], list | tuple) else [values]
+    if 8 * len(rows) * len(rows[0]) > MAX_EXPANDED_BYTES:  # A pickle can repeat one row cheaply.
+        return None
+    for row in rows:
+        if not isinstance(row, list | tuple) or len(row) != len(rows[0]):
+            return None
+        if not set(map(type, row)) <= {int}:
+            return None
+    array = np.array(values, np.int64)
+    array.flags.writeable = False
+    return array
+
+
+def _unpickle(stream: io.BytesIO, make: Callable[[_Tensor], Any], widths: dict[str, int]) -> Any:
+    """Reads a pickle with `make(tensor)` for its tensors, and notes each storage's item size."""
+
+    def storage(identity: Any) -> _Storage:
+        match identity:
+            case ("storage", np.dtype() as dtype, str(key), _, _, *rest) if rest in ([], [None]):
+                widths.setdefault(key, dtype.itemsize)
+                return _Storage(key, dtype)
+        raise ValueError("it refers to something that is not a tensor's storage")
+
+    def rebuild_v3(*arguments: Any) -> Any:
+        match arguments:
+            case (_Storage(key), offset, shape, strides, _, _, np.dtype() as dtype, *rest):
+                flags = rest[0] if rest and rest[0] else {}
+                if len(flags) > 2 or not flags.keys() <= {"neg", "conj"}:
+                    raise ValueError("a tensor has flags other than neg and conj")
+                view = TensorView(dtype, shape, strides, offset)
+                return make(_Tensor(key, view, bool(flags.get("neg")), bool(flags.get("conj"))))
+        raise ValueError("a tensor lacks its storage, shape or dtype")
+
+    def rebuild_v2(*arguments: Any) -> Any:
+        return rebuild_v3(*arguments[:6], arguments[0].dtype, *arguments[6:])
+
+    def rebuild_from_type(rebuild: Any, _: Any, arguments: Any, __: Any) -> Any:
+        if rebuild is not rebuild_v2 and rebuild is not rebuild_v3:
+            raise ValueError("a tensor with attributes is not built as a tensor")
+        return plain_pickle.call(rebuild, arguments)
+
+    names = {
+        **_NAMES,
+        "torch._utils._rebuild_tensor_v2": rebuild_v2,
+        "torch._utils._rebuild_tensor_v3": rebuild_v3,
+        "torch._tensor._rebuild_from_type_v2": rebuild_from_type,
+    }
+    return plain_pickle.load(stream, names, storage)
+
+
+def _split(data: bytes | memoryview) -> _Parts:
+    view = memoryview(data).toreadonly()
+    return _split_zip(view) if bytes(view[:2]) == b"PK" else _split_legacy(view, io.BytesIO(data))
+
+
+def _split_zip(data: memoryview) -> _Parts:
+    # `zipfile` is too slow to open per record. torch writes no comment, so the end record is last.
+    magic, count, position = _ZIP_END.unpack_from(data, max(0, len(data) - _ZIP_END.size))
+    if magic != b"PK\x05\x06":
+        raise ValueError(f"it stops at byte {len(data)} without a zip's end record")
+    if count == 0xFFFF or position == 0xFFFFFFFF:
+        raise ValueError("files from 4 GiB or 65,535 storages upwards cannot be read")
+    directory, position = bytes(data[position:]), 0
+    entries = {}
+    for _ in range(count):
+        entry = _ZIP_ENTRY.unpack_from(directory, position)
+        start = position + _ZIP_ENTRY.size
+        stop = start + entry[2]
+        entries[directory[start:stop].partition(b"/")[2]] = entry  # The top folder's name varies.
+        position = stop + entry[3] + entry[4]
+
+    def member(path: str) -> memoryview:
+        entry = entries.get(path.encode())
+        if entry is None:
+            raise ValueError(f"it is a zip without the member {path[:40]!r} that torch writes")
+        method, size, _, _, _, header = entry
+        if method:
+            raise ValueError(f"its member {path!r} is compressed, which torch.save never does")
+        magic, name_length, padding = _ZIP_LOCAL.unpack_from(data, header)
+        start = header + _ZIP_LOCAL.size + name_length + padding
+        if magic != b"PK\x03\x04" or start + size > len(data):
+            raise ValueError(f"its member {path!r} is not at byte {header}, where it is listed")
+        return data[start : start + size]
+
+    big_endian = b"byteorder" in entries and bytes(member("byteorder")) == b"big"
+    return _Parts(bytes(member("data.pkl")), lambda key: member(f"data/{key}"), big_endian)
+
+
+def _split_legacy(data: memoryview, stream: io.BytesIO) -> _Parts:
+    """Splits five pickles (magic, version, system, object, keys), then counted storages."""
+    widths: dict[str, int] = {}
+    read = functools.partial(_unpickle, stream, lambda tensor: tensor, widths)
+    if not isinstance(magic := read(), int) or magic != _LEGACY_MAGIC:
+        raise ValueError("it is a pickle, but not one that torch.save wrote")
+    read()
+    read()
+    start = stream.tell()
+    read()
+    pickle = bytes(data[start : stream.tell()])
+    keys = read()
+    if not isinstance(keys, list) or {k if type(k) is str else 0 for k in keys} != widths.keys():
+        raise ValueError("its list of storages differs from those that its tensors use")
+    storages, position = {}, stream.tell()
+    for key in keys:
+        start = position + 8
+        position = start + int.from_bytes(data[position:start], "little") * widths[key]
+        if position > len(data):
+            raise ValueError(f"a storage ends at byte {position}, but the file has {len(data)}")
+        storages[key] = data[start:position]
+    return _Parts(pickle, storages.__getitem__, big_endian=False)
