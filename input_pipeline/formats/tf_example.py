@@ -1,0 +1,126 @@
+"""Reads and writes serialized `tf.train.Example` messages, with no TensorFlow."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.records import Array
+
+# Wire-compatible with TensorFlow's messages, except that a feature stays bytes until it is
+# wanted. Fields are numbered from 1, in order.
+_SCHEMA = {
+    "Example": ["optional Features features"],
+    "Features": ["repeated Entry entries"],
+    "Entry": ["optional string name", "optional bytes feature"],
+    "Feature": ["oneof Bytes bytes", "oneof Floats floats", "oneof Integers integers"],
+    "Bytes": ["repeated bytes values"],
+    "Floats": ["repeated float values"],
+    "Integers": ["repeated int64 values"],
+}
+
+
+@functools.cache
+def _protobuf() -> tuple[Any, Any, type[Exception]]:
+    """Returns the Example and Feature classes, and the error that parsing raises."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message_name, fields in _SCHEMA.items():
+        described = file.message_type.add(name=message_name)
+        for number, declaration in enumerate(fields, 1):
+            label, kind, name = declaration.split()
+            field = described.field.add(name=name, number=number)
+            field.label = field.LABEL_REPEATED if label == "repeated" else field.LABEL_OPTIONAL
+            if kind in _SCHEMA:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+            if label == "oneof":
+                field.oneof_index = 0
+                if not described.oneof_decl:
+                    described.oneof_decl.add(name="kind")
+    pool = descriptor_pool.DescriptorPool()  # Our own, so that no other library's names clash.
+    pool.Add(file)
+    example, feature = (
+        message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        for name in ("Example", "Feature")
+    )
+    return example, feature, message.DecodeError
+
+
+def parse(
+    data: bytes | memoryview, wanted: Collection[str] | None, name: str
+) -> dict[str, list[bytes] | Array]:
+    """Returns features by name, each a list of bytes or a flat int64 or float32 array.
+
+    A feature of no kind is an empty list. Memory use is in proportion to `len(data)`.
+
+    Args:
+        wanted: The features to decode; None for all. Those that the record lacks are left out.
+
+    Raises:
+        DataError: `data` is not such a message.
+    """
+    example_class, feature_class, decode_error = _protobuf()
+    features: dict[str, list[bytes] | Array] = {}
+    key = None
+    try:
+        example = example_class.FromString(data)
+        if len(data) and not example.HasField("features"):
+            raise decode_error("it is a message of another type")
+        for entry in example.features.entries:
+            key = entry.name
+            if wanted is not None and key not in wanted:
+                continue
+            feature = feature_class.FromString(entry.feature)
+            kind = feature.WhichOneof("kind")
+            if kind == "integers":
+                features[key] = _to_array(feature.integers.values, np.int64)
+            elif kind == "floats":
+                features[key] = _to_array(feature.floats.values, np.float32)
+            else:
+                features[key] = feature.bytes.values[:]
+    except (decode_error, UnicodeDecodeError) as error:
+        place = name if key is None else f"{name}: feature {key!r}"
+        raise DataError(
+            f"{place}: not a valid tf.train.Example: {error}. "
+            "Check that the file holds such records, and that it was copied in full."
+        ) from None
+    return features
+
+
+def _to_array(values: Any, dtype: type[np.generic]) -> Array:
+    # Recent protobuf hands over its whole buffer; older releases make a Python number per value.
+    return np.asarray(values if hasattr(values, "__array__") else values[:], dtype)
+
+
+def serialize(features: Mapping[str, Sequence[bytes] | Array]) -> bytes:
+    """Returns a serialized Example. Equal features give equal bytes, in whatever order they come.
+
+    Args:
+        features: Lists of bytes, or arrays. Arrays are flattened; booleans and integers become
+            int64 (uint64 keeps its bits, as in TFDS) and floats become float32.
+
+    Raises:
+        DataError: A value is neither.
+    """
+    example_class, feature_class, _ = _protobuf()
+    entries = []
+    for key, value in sorted(features.items()):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
+            feature = feature_class(integers={"values": value.astype(np.int64).ravel().tolist()})
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            feature = feature_class(floats={"values": value.ravel().tolist()})
+        elif isinstance(value, list | tuple) and all(isinstance(item, bytes) for item in value):
+            feature = feature_class(bytes={"values": value})
+        else:
+            raise DataError(
+                f"A tf.train.Example cannot hold this {type(value).__name__} as feature {key!r}. "
+                "Give a list of bytes, or a NumPy array of integers or floats."
+            )
+        entries.append({"name": key, "feature": feature.SerializeToString()})
+    serialized: bytes = example_class(features={"entries": entries}).SerializeToString()
+    return serialized
