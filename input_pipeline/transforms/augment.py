@@ -1,0 +1,160 @@
+"""Augmentations of speech. Each returns a new record and leaves its input as it was."""
+
+import dataclasses
+import math
+from typing import TypeVar
+
+import grain
+import numpy as np
+
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.formats import audio
+from input_pipeline.records import Array, Record
+
+_Count = TypeVar("_Count", int, Array)
+
+# Speeds count in these parts of 1, which makes the lengths that they give integer arithmetic.
+_SPEED_UNIT = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gain(grain.transforms.RandomMap):
+    """Scales `waveform` by a gain drawn uniformly from +-`max_db` decibels, with no clipping."""
+
+    max_db: float
+
+    def __post_init__(self) -> None:
+        _check_range(self, "max_db", 0, math.inf)
+
+    def random_map(self, record: Record, rng: np.random.Generator) -> Record:
+        gain = 10 ** (rng.uniform(-self.max_db, self.max_db) / 20)
+        return {**record, "waveform": record["waveform"] * gain}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AddNoise(grain.transforms.RandomMap):
+    """Adds a random stretch of a random noise record to `waveform`, with no clipping.
+
+    Noise that is too short is looped. Where either signal is silent, nothing is added.
+
+    Attributes:
+        noise: Records with a mono `waveform` at the same rate. Each use reads one whole.
+        min_snr_db: The least ratio of the speech's energy to that of the noise added.
+        max_snr_db: The greatest; the ratio is drawn uniformly in decibels.
+        probability: The share of records that get noise.
+    """
+
+    noise: grain.sources.RandomAccessDataSource
+    min_snr_db: float
+    max_snr_db: float
+    probability: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_range(self, "min_snr_db", -math.inf, self.max_snr_db)
+        _check_range(self, "max_snr_db", self.min_snr_db, math.inf)
+        _check_range(self, "probability", 0, 1)
+        if len(self.noise) == 0:
+            raise ConfigError("AddNoise.noise has no records.")
+
+    def random_map(self, record: Record, rng: np.random.Generator) -> Record:
+        if rng.random() >= self.probability:
+            return {**record}
+        speech = record["waveform"]
+        noise = self.noise[int(rng.integers(len(self.noise)))]["waveform"]
+        if len(noise) >= len(speech):
+            noise = noise[rng.integers(len(noise) - len(speech) + 1) :][: len(speech)]
+        elif len(noise):
+            noise = np.tile(noise, len(speech) // len(noise) + 2)[rng.integers(len(noise)) :]
+            noise = noise[: len(speech)]
+        noise_energy = _energy(noise)
+        if noise_energy == 0:
+            return {**record}
+        snr_db = rng.uniform(self.min_snr_db, self.max_snr_db)
+        gain = math.sqrt(_energy(speech) / noise_energy) * 10 ** (-snr_db / 20)
+        mixed = np.multiply(noise, gain, dtype=speech.dtype)
+        mixed += speech
+        return {**record, "waveform": mixed}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpecAugment(grain.transforms.RandomMap):
+    """Sets random spans of frames and of bins to the mean of the features.
+
+    Widths are drawn uniformly from 0 to their limit, and masks may overlap.
+
+    Attributes:
+        field: The features, [frames, bins].
+        time_masks: How many spans of frames to mask.
+        max_frames: The limit on each of those.
+        max_time_share: A second limit, as a share of the clip, which spares short clips.
+        frequency_masks: How many spans of bins to mask.
+        max_bins: The limit on each of those.
+    """
+
+    field: str = "mel"
+    time_masks: int = 2
+    max_frames: int = 100
+    max_time_share: float = 0.2
+    frequency_masks: int = 2
+    max_bins: int = 27
+
+    def __post_init__(self) -> None:
+        for setting in ("time_masks", "max_frames", "frequency_masks", "max_bins"):
+            _check_range(self, setting, 0, math.inf)
+        _check_range(self, "max_time_share", 0, 1)
+
+    def random_map(self, record: Record, rng: np.random.Generator) -> Record:
+        features = np.array(record[self.field])
+        if features.ndim != 2:
+            raise DataError(
+                f"SpecAugment needs {self.field!r} as [frames, bins], not {list(features.shape)}."
+            )
+        mean = features.mean(dtype=np.float32) if features.size else 0
+        max_frames = min(self.max_frames, int(self.max_time_share * len(features)))
+        for view, count, limit in (
+            (features, self.time_masks, max_frames),
+            (features.T, self.frequency_masks, min(self.max_bins, features.shape[1])),
+        ):
+            for size, place in rng.random((count, 2)).tolist():
+                width = int(size * (limit + 1))
+                first = int(place * (len(view) - width + 1))
+                view[first : first + width] = mean
+        return {**record, self.field: features}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChangeSpeed(grain.transforms.Map):
+    """Plays `waveform` `record["speed"]` times as fast, to four decimals; pitch changes too.
+
+    The factor is not drawn here, because the plan must know the length: see `length_at_speed`.
+    """
+
+    def map(self, record: Record) -> Record:
+        rate = int(_rate(record["speed"]))
+        return {**record, "waveform": audio.resample(record["waveform"], rate, _SPEED_UNIT)}
+
+
+def length_at_speed(samples: _Count, speed: float | Array) -> _Count:
+    """The exact length that `ChangeSpeed` gives. With an array of lengths, speeds may be one."""
+    return audio.resampled_length(samples, _rate(speed), _SPEED_UNIT)
+
+
+def _rate(speed: float | Array) -> Array:
+    rate: Array = np.rint(np.asarray(speed, np.float64) * _SPEED_UNIT)
+    if not ((rate >= _SPEED_UNIT // 10) & (rate <= _SPEED_UNIT * 10)).all():
+        raise ConfigError(f"A speed must be from 0.1 to 10, not {speed}.")
+    return rate.astype(np.int64)
+
+
+def _energy(waveform: Array) -> float:
+    # Unlike a dot product, einsum never calls BLAS, which would start threads of its own.
+    samples = np.asarray(waveform, np.float32)
+    return float(np.einsum("i,i", samples, samples))
+
+
+def _check_range(transform: object, setting: str, low: float, high: float) -> None:
+    value = getattr(transform, setting)
+    if not (low <= value <= high and math.isfinite(value)):
+        raise ConfigError(
+            f"{type(transform).__name__}.{setting}={value} must be finite, from {low} to {high}."
+        )
