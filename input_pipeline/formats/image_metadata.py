@@ -1,0 +1,45 @@
+"""The little that decoding needs from an image's metadata, read so that damage does no harm."""
+
+import struct
+
+
+def jpeg_orientation(data: bytes | memoryview) -> int:
+    """The EXIF orientation of a JPEG file, as `exif_orientation` gives it."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:  # Pixels follow 0xDA.
+        if data[at + 1] == 0xFF:  # Padding before a marker.
+            at += 1
+            continue
+        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if data[at + 1] == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
+            return exif_orientation(bytes(data[at + 4 : end]))
+        at = end
+    return 1
+
+
+def exif_orientation(exif: bytes) -> int:
+    """The orientation, 1 to 8, in an EXIF block. If it is absent or broken: 1, which is upright."""
+    tiff = exif.removeprefix(b"Exif\0\0")
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for at in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", tiff, at)
+            if tag == 0x0112:
+                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), tiff, at + 8)
+                return int(value) if 1 <= value <= 8 else 1
+    except struct.error:
+        pass
+    return 1
+
+
+def strip_png(data: bytes | memoryview) -> bytes:
+    """A PNG file with only the chunks that make up its pixels."""
+    parts, at = [data[:8]], 8
+    while at + 8 <= len(data):
+        size, kind = struct.unpack_from(">I4s", data, at)
+        if kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"):
+            parts.append(data[at : at + size + 12])
+        at += size + 12
+    return b"".join(parts)

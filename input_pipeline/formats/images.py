@@ -1,0 +1,230 @@
+"""Image files to pixels: JPEG through simplejpeg, the rest through Pillow.
+
+Every function is safe on any thread. Those that take a `name` raise DataError, with that name, for
+a file that is no image, is damaged or has over `MAX_PIXELS`. Arrays may be read-only.
+"""
+
+import io
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import simplejpeg
+from PIL import Image, UnidentifiedImageError
+
+from input_pipeline.errors import DataError
+from input_pipeline.formats import image_metadata
+from input_pipeline.records import Array
+
+Box: TypeAlias = tuple[float, float, float, float]
+"""Left, top, right and bottom, in pixels from an image's top left corner."""
+
+_T = TypeVar("_T")
+
+MAX_PIXELS = 89_478_485
+"""Larger images are refused from their header. It is the size at which Pillow starts to warn."""
+
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*"
+    rb"|....ftypavi[fs]|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    re.DOTALL,
+)
+
+
+class Reduced(NamedTuple):
+    """A picture that may have been decoded at less than its full size.
+
+    Attributes:
+        pixels: uint8 [H, W, 3].
+        box: The part of `pixels` that the picture covers. Where the scale does not divide its
+            size, a row or column at the edge is covered only in part.
+    """
+
+    pixels: Array
+    box: Box
+
+
+class _Jpeg(NamedTuple):
+    height: int
+    width: int
+    grey: bool
+
+
+def is_image(data: bytes | memoryview) -> bool:
+    """Whether `data` starts as a JPEG, PNG, GIF, WebP, BMP, TIFF, AVIF or JPEG 2000 file does."""
+    return _MAGIC.match(bytes(data[:16])) is not None
+
+
+def read_size(data: bytes | memoryview, name: str) -> tuple[int, int]:
+    """The height and width as displayed, so after any EXIF rotation. Decodes no pixels."""
+    if jpeg := _jpeg_header(data, name):
+        height, width, orientation = jpeg.height, jpeg.width, image_metadata.jpeg_orientation(data)
+    else:
+        height, width, orientation = _with_pillow(
+            data, name, lambda image: (image.height, image.width, _orientation(image))
+        )
+    return (width, height) if orientation > 4 else (height, width)
+
+
+def decode(
+    data: bytes | memoryview,
+    name: str,
+    *,
+    at_least: tuple[int, int] | None = None,
+    exact: bool = False,
+) -> Array:
+    """Decodes to uint8 [H, W, 3], as a viewer shows the first frame on white.
+
+    Colour profiles are not applied.
+
+    Args:
+        data: The whole file.
+        name: What errors call it.
+        at_least: A height and width. A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, which is
+            faster, if it is then still this large.
+        exact: Gives Pillow's plain `convert("RGB")` instead: full size, no rotation, alpha dropped.
+    """
+    if not exact:
+        return decode_reduced(data, name, at_least).pixels
+    jpeg = _jpeg_header(data, name)
+    if jpeg and (pixels := _jpeg_pixels(data, name, jpeg, "RGB")) is not None:
+        return pixels
+    return _with_pillow(data, name, _plain_rgb)
+
+
+def decode_reduced(
+    data: bytes | memoryview, name: str, at_least: tuple[int, int] | None
+) -> Reduced:
+    """Decodes as `decode` does, and says where the picture lies, for resizing with no shift."""
+    if jpeg := _jpeg_header(data, name):
+        orientation = image_metadata.jpeg_orientation(data)
+        factor = 1
+        if at_least:
+            height, width = at_least[::-1] if orientation > 4 else at_least
+            # Other eighths are on offer too, but libjpeg-turbo has no SIMD code for them.
+            while factor < 8 and max(height / jpeg.height, width / jpeg.width) * 2 * factor <= 1:
+                factor *= 2
+        if (pixels := _jpeg_pixels(data, name, jpeg, "RGB", factor)) is not None:
+            return _upright(pixels, orientation, jpeg.height / factor, jpeg.width / factor)
+    orientation, pixels = _with_pillow(
+        data, name, lambda image: (_orientation(image), _on_white(image))
+    )
+    return _upright(pixels, orientation, pixels.shape[0], pixels.shape[1])
+
+
+def decode_stored(data: bytes | memoryview, name: str = "image") -> Array:
+    """Decodes as `np.asarray(PIL.Image.open(...))` does, but with palettes turned into colours.
+
+    So grey is [H, W], alpha and 16-bit grey are kept, and nothing is rotated.
+    """
+    if jpeg := _jpeg_header(data, name):
+        pixels = _jpeg_pixels(data, name, jpeg, "GRAY" if jpeg.grey else "RGB")
+        if pixels is not None:
+            return pixels[:, :, 0] if jpeg.grey else pixels
+    return _with_pillow(data, name, _without_palette)
+
+
+def _check_size(height: int, width: int, name: str) -> None:
+    if height * width > MAX_PIXELS:
+        raise DataError(f"{name}: claims {width} x {height} pixels; the limit is {MAX_PIXELS:,}.")
+
+
+def _jpeg_header(data: bytes | memoryview, name: str) -> _Jpeg | None:
+    """The header of a JPEG that simplejpeg can read; None leaves the file to Pillow."""
+    if data[:2] != b"\xff\xd8":
+        return None
+    try:
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    except (ValueError, KeyError):  # The second is for a chroma layout that it has no name for.
+        return None
+    _check_size(height, width, name)
+    if colors in ("CMYK", "YCCK") or min(height, width) < 1:
+        return None
+    return _Jpeg(height, width, colors == "Gray")
+
+
+def _jpeg_pixels(
+    data: bytes | memoryview, name: str, jpeg: _Jpeg, colors: str, factor: int = 1
+) -> Array | None:
+    """Decodes at 1/`factor` of the size; None leaves a file with some other flaw to Pillow."""
+    height, width = -(-jpeg.height // factor), -(-jpeg.width // factor)
+    for ending in (b"", b"\xff\xd9"):  # A file that lacks only its end marker has sound pixels.
+        try:
+            pixels: Array = simplejpeg.decode_jpeg(
+                bytes(data) + ending if ending else data,
+                colors,
+                min_height=height if factor > 1 else 0,
+                min_width=width if factor > 1 else 0,
+                min_factor=factor,
+            )
+        except ValueError as error:
+            if "premature end" not in str(error).lower():
+                return None
+        else:
+            return pixels
+    raise DataError(f"{name}: the JPEG data ends early. Was the file copied in full?")
+
+
+def _with_pillow(data: bytes | memoryview, name: str, read: Callable[[Image.Image], _T]) -> _T:
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            _check_size(image.height, image.width, name)
+            if image.format in ("EPS", "IPTC"):  # The second can wrap the first.
+                raise DataError(f"{name}: is {image.format}, which can run a PostScript program.")
+            return read(image)
+    except DataError:
+        raise
+    except Exception as error:  # Pillow's many parsers raise nearly every type on damaged input.
+        if data[:4] == b"\x89PNG" and len(bare := image_metadata.strip_png(data)) < len(data):
+            return _with_pillow(bare, name, read)
+        if not isinstance(error, UnidentifiedImageError):
+            cause = f"cannot be decoded: {str(error) or type(error).__name__}"
+        elif is_image(data):
+            cause = "has a damaged header."
+        else:
+            cause = f"is not an image; its {len(data)} bytes start with {bytes(data[:16])!r}."
+        raise DataError(f"{name}: {cause}") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    # Not `getexif`, which decodes a whole PNG to look behind its pixels. Pillow turns TIFF itself.
+    exif = image.info.get("exif")
+    return image_metadata.exif_orientation(exif) if isinstance(exif, bytes) else 1
+
+
+def _plain_rgb(image: Image.Image) -> Array:
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _without_palette(image: Image.Image) -> Array:
+    if image.mode in ("P", "PA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return np.asarray(image)
+
+
+def _on_white(image: Image.Image) -> Array:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them.
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65_535
+        grey = np.nan_to_num(values, nan=0).clip(0, white) * np.float32(255 / white) + 0.5
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image = Image.fromarray(grey.astype(np.uint8))
+    elif image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    return _plain_rgb(image)
+
+
+def _upright(pixels: Array, orientation: int, height: float, width: float) -> Reduced:
+    """Applies an EXIF orientation to pixels whose top left `height` x `width` is the picture."""
+    left = top = 0.0
+    if orientation > 4:
+        pixels, height, width = pixels.swapaxes(0, 1), width, height
+    if orientation in (2, 3, 6, 7):
+        pixels, left = pixels[:, ::-1], pixels.shape[1] - width
+    if orientation in (3, 4, 7, 8):
+        pixels, top = pixels[::-1], pixels.shape[0] - height
+    return Reduced(np.ascontiguousarray(pixels), (left, top, left + width, top + height))
