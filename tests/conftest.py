@@ -1,5 +1,6 @@
 import os
 import pathlib
+import tempfile
 
 # Set before any library is imported: several look for cloud credentials or accelerators.
 os.environ.update(
@@ -7,7 +8,10 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
     JAX_PLATFORMS="cpu",
     NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
 )
+_CACHE = tempfile.TemporaryDirectory(prefix="input_pipeline_tests_", ignore_cleanup_errors=True)
+os.environ["INPUT_PIPELINE_CACHE"] = _CACHE.name
 
 import hypothesis
 import pytest

@@ -104,7 +104,7 @@ def _candidates(lengths: list[Array], given: tuple[int, ...], most: int, name: s
     rounded = np.minimum(values + -values % _EDGE_MULTIPLE, longest)
     choices = np.unique(rounded)
     if len(choices) <= most:
-        return choices
+        return np.asarray(choices)
     # Half follow the data's mass. The others follow the range, so that outliers get an edge.
     mass = np.cumsum(seen[values] * values)
     by_mass = rounded[np.searchsorted(mass, mass[-1] * np.arange(1, most // 2 + 1) // (most // 2))]

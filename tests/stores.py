@@ -1,0 +1,39 @@
+"""Tiny synthetic mel stores, and pipelines over them."""
+
+import json
+
+import numpy as np
+
+import input_pipeline as ip
+
+
+def write_store(folder, frames, texts=None, **columns):
+    """Writes a store whose record i has the id "u{i}" and the value i in its first bin.
+
+    `columns` gives a list of `split`, `lang` or `spk`, one for each record.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    mels, lines, offset = np.random.default_rng(0).normal(size=(sum(frames), 100)), [], 0
+    for i, count in enumerate(map(int, frames)):
+        mels[offset : offset + count, 0] = i
+        line = {"id": f"u{i}", "ds": folder.name, "split": "train", "off": offset, "nf": count}
+        line |= {"text": texts[i] if texts else "a" * (1 + count // 6), "lang": "en", "spk": "one"}
+        lines.append(json.dumps(line | {name: values[i] for name, values in columns.items()}))
+        offset += count
+    (folder / "mels.f16").write_bytes(mels.astype("<f2").tobytes())
+    (folder / "meta.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    return folder
+
+
+def config_for(*paths, recipe="speech", **settings):
+    """Returns a recipe's config over `paths`. `batch__size=4` sets `config.batch.size`."""
+    config = ip.load_config(recipe)
+    if paths:
+        config.sources = {f"s{i}": ip.SourceConfig(path=path) for i, path in enumerate(paths)}
+    for name, value in settings.items():
+        *sections, field = name.split("__")
+        holder = config
+        for section in sections:
+            holder = holder[section] if isinstance(holder, dict) else getattr(holder, section)
+        setattr(holder, field, value)
+    return config
