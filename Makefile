@@ -1,0 +1,45 @@
+# `make run` and `make test` do all their own set-up, in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+# Test processes. Each one loads JAX and PyTorch, so more than four gain little for their memory.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 4))")
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.txt --editable
+
+.PHONY: run test lint bench requirements
+
+run: $(VENV)/core.installed
+	$(BIN)/python main.py --config=configs/speech.py
+
+test: lint
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/dev.installed
+	$(BIN)/python -m benchmarks
+
+# Keeps each pin that still fits pyproject.toml. UPGRADE=--upgrade takes the newest releases.
+requirements:
+	uv pip compile pyproject.toml --extra=dev --extra=peers --universal --python-version=3.11 \
+		--no-annotate --custom-compile-command="make requirements" --quiet \
+		--output-file=requirements.txt $(UPGRADE)
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
+		'This needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core.installed: pyproject.toml requirements.txt | $(VENV)/bin/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/dev.installed: pyproject.toml requirements.txt | $(VENV)/bin/pip
+	$(INSTALL) ".[dev,peers]"
+	@touch $@ $(VENV)/core.installed
