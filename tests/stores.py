@@ -37,3 +37,19 @@ def config_for(*paths, recipe="speech", **settings):
             holder = holder[section] if isinstance(holder, dict) else getattr(holder, section)
         setattr(holder, field, value)
     return config
+
+
+def names_in(pipeline, step):
+    """Returns "source/id" for each planned row of a step, and None for filler."""
+    return [r and f"{r['source']}/{r['id']}" for r in pipeline.records(step)]
+
+
+def epoch_of(pipeline, epoch=0):
+    """Returns the planned records of an epoch in order, without filler."""
+    steps = range(epoch * pipeline.steps_per_epoch, (epoch + 1) * pipeline.steps_per_epoch)
+    return [record for step in steps for record in pipeline.records(step) if record]
+
+
+def numbers_in(batch):
+    """Returns the number of the record in each row of a speech batch, as its mel tells it."""
+    return batch["mel"][:, 0, 0].astype(int).tolist()
