@@ -9,8 +9,8 @@ import grain
 import numpy as np
 
 from input_pipeline.batching import fields, operation, probing
-from input_pipeline.config.common import BatchConfig, ErrorsConfig, LoaderConfig, Policy
-from input_pipeline.config.section import suggest, validated
+from input_pipeline.config.common import BatchConfig, Config, ErrorsConfig, LoaderConfig, Policy
+from input_pipeline.config.section import checked, suggest, validated
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.plan import buckets
 from input_pipeline.plan.shapes import Shard
@@ -29,9 +29,17 @@ def plan_lengths(
             f"{name} is no setting. {suggest(name, BatchConfig.__dataclass_fields__)}"
         )
     config = validated(BatchConfig(**batch), "batch")
-    values = np.asarray(lengths)
+    seed, shuffle, num_epochs = (
+        checked(Config, name, value, name)
+        for name, value in [("seed", seed), ("shuffle", shuffle), ("num_epochs", num_epochs)]
+    )
+    try:
+        values = np.asarray(lengths)
+    except ValueError:  # Ragged.
+        values = np.asarray(lengths, object)
     if not (
-        values.size
+        values.ndim
+        and values.size
         and values.dtype.kind in "iu"
         and values.shape[1:] in ((), (2,))
         and 0 <= values.min() <= values.max() <= _MAX_LENGTH
@@ -40,6 +48,7 @@ def plan_lengths(
             f"lengths is {values.dtype} {list(values.shape)}. Give whole numbers from 0 to "
             f"{_MAX_LENGTH:,}: frames as [records], or frames and tokens as [records, 2]."
         )
+    values = values.astype(np.int32)
     frames, tokens = values.T if values.ndim == 2 else (values, np.ones_like(values))
     source = buckets.Lengths(frames, tokens, np.ones(len(values), bool), Fraction(1))
     return Plan(buckets.group([source], config), [source.weight], config, seed, shuffle, num_epochs)
@@ -75,6 +84,8 @@ def batch_by_length(
     """
     plan = plan_lengths(lengths, batch, seed, shuffle, num_epochs)
     lengths = np.asarray(lengths, np.int32)
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError("The dataset needs __len__ and __getitem__, as a grain.MapDataset has.")
     if len(dataset) != len(lengths):
         raise ConfigError(f"The dataset has {len(dataset)} elements, and lengths {len(lengths)}.")
     if not isinstance(dataset, grain.MapDataset):
@@ -85,6 +96,8 @@ def batch_by_length(
         raise ConfigError("The dataset is filtered. Filter the data and the lengths beforehand.")
     probed = dict(zip(("frames", "tokens"), np.atleast_2d(lengths[list(probes)].T), strict=False))
     found = fields.infer(list(probes.values()), probed)
+    if taken := sorted(found.keys() & {"lengths", "valid"}):
+        raise ConfigError(f"The dataset's elements have {taken[0]!r}, as batches do. Rename it.")
     measured = _measured(found)
     if missing := [name for name in probed if name not in measured]:
         raise DataError(

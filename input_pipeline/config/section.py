@@ -63,18 +63,22 @@ class Section:
 
 def validated(section: _S, where: str = "config") -> _S:
     """Returns a checked copy of `section` in which every value has its declared type."""
-    values = {}
-    for field in dataclasses.fields(section):
-        name = f"{where}.{field.name}"
-        value = values[field.name] = _convert(getattr(section, field.name), field.type, name)
-        if "range" in field.metadata:
-            low, high = field.metadata["range"]
-            if not all(low <= v <= high for v in (value if isinstance(value, tuple) else [value])):
-                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise ConfigError(f"{name}={value} is out of range. It must be {bounds}.")
-    copy = type(section)(**values)
+    kind, names = type(section), [field.name for field in dataclasses.fields(section)]
+    copy = kind(**{n: checked(kind, n, getattr(section, n), f"{where}.{n}") for n in names})
     copy.check(where)
     return copy
+
+
+def checked(section: type[Section], setting: str, value: Any, name: str) -> Any:
+    """Returns `value` in the type and range of one setting. Messages call it `name`."""
+    field = section.__dataclass_fields__[setting]
+    value = _convert(value, field.type, name)
+    if "range" in field.metadata:
+        low, high = field.metadata["range"]
+        if not all(low <= v <= high for v in (value if isinstance(value, tuple) else [value])):
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ConfigError(f"{name}={value} is out of range. It must be {bounds}.")
+    return value
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
