@@ -1,6 +1,7 @@
 """A user's own Grain source, given an index."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -32,17 +33,13 @@ class Custom(Source):
         for column, values in config.index.items():
             if column not in kinds:
                 raise ConfigError(f"{where}.index has {column!r}. Use any of: {', '.join(kinds)}.")
+            if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
+                raise ConfigError(f"{where}.index[{column!r}] must be a list, a value a record.")
             if len(values) != size:
                 raise ConfigError(
                     f"{where}.index[{column!r}] has {len(values)} values for {size} records."
                 )
-        try:
-            arrays = build_index(kinds, _rows(where, config, measures))
-        except (KeyError, TypeError) as error:
-            raise ConfigError(
-                f"{where}.source gave a record that this recipe cannot use ({error!r}). "
-                "See docs/recipes.md for the keys that it needs."
-            ) from error
+        arrays = build_index(kinds, _rows(where, config, measures))
         super().__init__(where, Index(arrays), files)
 
     def read(self, row: int) -> Record:
@@ -52,17 +49,34 @@ class Custom(Source):
 
 def _rows(where: str, config: SourceConfig, measures: Measures) -> Iterator[tuple[Any, ...]]:
     source, size = config.source, len(config.source)
-    known = dict(config.index)
+    # As lists, because a column of a filtered table would be indexed by its old row numbers.
+    known = {name: list(column) for name, column in config.index.items()}
     known.update({name: [v] * size for name in ("lang", "spk") if (v := getattr(config, name))})
     first = source[0] if size else {}
+    if not isinstance(first, Mapping):
+        raise ConfigError(f"{where}: record 0 is a {type(first).__name__}. Map records to dicts.")
     missing = [name for name in (*measures, *(_LABELS.keys() & first)) if name not in known]
     if missing:
         _logger.info("%s.index lacks %s, so every record is read once now.", where, sorted(missing))
+        missing += {"id"} & first.keys() - known.keys()  # Ids alone are not worth that pass.
     for row in progress.track(range(size), f"Indexing {where}", size):
         record = source[row] if missing else {}
         values = {"id": row, "text": "", "lang": "und", "spk": "unknown"}
-        values.update({n: measures[n](record) if n in measures else record[n] for n in missing})
         values.update({name: column[row] for name, column in known.items()})
-        labels = [values[name] for name in ("id", *_LABELS)]
-        texts = [v.decode() if isinstance(v, bytes) else str(v) for v in labels]
-        yield "", *texts, *(float(values[name]) for name in measures)  # type: ignore[arg-type]
+        try:
+            values.update({n: measures[n](record) if n in measures else record[n] for n in missing})
+            labels = [values[name] for name in ("id", *_LABELS)]
+            texts = [v.decode() if isinstance(v, bytes) else str(v) for v in labels]
+            lengths = [_length(name, values[name]) for name in measures]
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"{where}: this recipe cannot use record {row} ({error!r}). "
+                "See docs/recipes.md for the keys that it needs."
+            ) from error
+        yield "", *texts, *lengths
+
+
+def _length(name: str, value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} is {value}")
+    return float(value)

@@ -1,0 +1,83 @@
+import grain
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.stores import config_for, epoch_of, numbers_in, write_store
+
+FRAMES = [5, 9, 30, 12, 7, 22]
+
+
+class Own:
+    """A user's source, which counts its reads."""
+
+    def __init__(self):
+        self.reads = 0
+
+    def __len__(self):
+        return len(FRAMES)
+
+    def __getitem__(self, row):
+        self.reads += 1
+        mel = np.full((FRAMES[row], 100), row, np.float64)
+        return {"id": f"own{row}", "mel": mel, "text": "ab"[: row % 3], "spk": f"voice{row % 2}"}
+
+
+def build(*stores, **source):
+    config = config_for(*stores, shuffle=False, num_epochs=1, batch__remainder="pad")
+    config.sources = {**(config.sources if stores else {}), "own": ip.SourceConfig(**source)}
+    return ip.build(config)
+
+
+@pytest.mark.parametrize("wrap", [lambda source: source, list, grain.MapDataset.source])
+def test_a_source_with_no_index_is_measured_and_batched(wrap):
+    pipeline = build(source=wrap(Own()), lang="de")
+    (batch,) = pipeline.dataset()
+    assert numbers_in(batch)[:6] == list(range(6))
+    assert batch["mel"].dtype == np.float32
+    assert batch["mlens"][:6].tolist() == FRAMES
+    assert batch["spk"][:6].tolist() == [0, 1] * 3
+    assert batch["tok"][:3].tolist() == [[257, 258, 0, 0], [257, 98, 258, 0], [257, 98, 99, 258]]
+    assert pipeline.info["languages"] == {"de": 0}
+    assert [record["id"] for record in epoch_of(pipeline)] == [f"own{i}" for i in range(6)]
+
+
+def test_with_a_full_index_planning_reads_one_record_and_mixes_with_a_store(tmp_path):
+    own, index = Own(), {"frames": np.array(FRAMES), "text": ["x"] * 6, "spk": ["me"] * 6}
+    pipeline = build(write_store(tmp_path, [4, 6]), source=own, index=index, weight=2)
+    assert sorted(record["source"] for record in epoch_of(pipeline)) == ["own"] * 12 + ["s0"] * 2
+    assert own.reads == 1
+    assert pipeline.info["speakers"] == {"me": 0, "one": 1}
+    assert sum(b["mlens"][b["valid"]].sum() for b in pipeline.dataset()) == 2 * sum(FRAMES) + 10
+
+
+def test_a_mel_store_can_be_wrapped_in_grain_and_come_back_as_a_source(tmp_path):
+    store = write_store(tmp_path, FRAMES)
+    wrapped = grain.MapDataset.source(ip.sources.read_mels(store)).map(dict)
+    config = config_for(store, shuffle=False, batch__remainder="pad")
+    np.testing.assert_equal(build(source=wrapped).dataset()[0], ip.build(config).dataset()[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "index", "message"),
+    [
+        (iter([]), {}, "needs __len__ and __getitem__"),
+        (Own(), {"nf": FRAMES}, "index has 'nf'. Use any of: .*frames"),
+        (Own(), {"frames": [1]}, "has 1 values for 6 records"),
+        (Own(), {"frames": 6}, "index..frames.. must be a list"),
+        (Own(), {"frames": [*FRAMES[:5], "long"]}, "record 5"),
+        (Own(), {"frames": [*FRAMES[:5], np.nan]}, "record 5"),
+        (Own(), {"frames": [1] * 6}, "may not be longer than its index says"),
+        ([Own()[0], {"text": "no mel", "spk": "a"}], {}, "record 1 .*'mel'"),
+        ([(np.zeros((3, 100)), "text")], {}, "record 0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_mistakes_are_named(source, index, message):
+    with pytest.raises(ip.ConfigError, match=message):
+        build(source=source, index=index).dataset()[0]
+
+
+def test_mels_of_another_width_are_named():
+    with pytest.raises(ip.DataError, match=r"shape \[3, 80\], not \[frames, 100\]"):
+        build(source=[{"mel": np.zeros((3, 80)), "text": "a"}]).dataset()[0]
