@@ -1,7 +1,7 @@
 """The speaker, language and token tables of the speech recipe."""
 
+import collections
 import json
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from input_pipeline.transforms.speech_tokens import default_tokens
 VERSION = 1
 _TABLES = ("speakers", "languages", "tokens")
 _BYTES = 256
+_MAX_ID = 2**30 - 2 * _BYTES  # A language's tokens, at twice its id, must fit in int32.
 
 Table = dict[str, int]
 
@@ -96,7 +97,12 @@ def _supplied(value: str | Table, name: str, files: Files) -> Table:
     content = _read(value, files)
     if isinstance(content, dict) and isinstance(content.get(name), dict):  # A whole ids file.
         content = content[name]
+    if content in ({}, []):
+        raise ConfigError(f"{value} is empty. List the {name} in it, or unset config.ids.{name}.")
     if isinstance(content, list):
+        ((commonest, count),) = collections.Counter(map(str, content)).most_common(1)
+        if count > 1:
+            raise ConfigError(f"{value} lists {commonest!r:.40} twice. Give each name one place.")
         content = {str(key): i for i, key in enumerate(content)}
     return _checked(content, value)
 
@@ -110,6 +116,9 @@ def _checked(table: Any, where: str) -> Table:
     if not isinstance(table, dict):
         raise ConfigError(f"{where} holds {table!r:.40}. It must map names to ids.")
     for key, number in table.items():
-        if not isinstance(number, numbers.Integral) or not 0 <= int(number) < 2**31 - 2 * _BYTES:
-            raise ConfigError(f"{where} gives {key!r:.40} the id {number!r:.40}. Ids count from 0.")
+        if type(number) not in (int, float) or not 0 <= number <= _MAX_ID or number % 1:
+            raise ConfigError(
+                f"{where} gives {key!r:.40} the id {number!r:.40}. "
+                f"Ids are whole numbers from 0 to {_MAX_ID:,}."
+            )
     return {key: int(number) for key, number in table.items()}

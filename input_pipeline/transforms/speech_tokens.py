@@ -89,8 +89,9 @@ class TokenizeSpeech(grain.transforms.Map):
         bare = slice(None) if self._tokenizer else slice(1, -1)
         pieces = []
         for i in range(0, len(parts), 3):
-            tok, lang = self._span(parts[i], language)
-            pieces.append((tok[bare], lang[bare]))
+            if parts[i]:
+                tok, lang = self._span(parts[i], language)
+                pieces.append((tok[bare], lang[bare]))
             if i + 1 < len(parts):
                 pieces.append(self._span(parts[i + 2], parts[i + 1]))
         if not self._tokenizer and (parts[0].strip() or parts[-1].strip()):

@@ -24,8 +24,9 @@ class UserTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = _load(os.path.expanduser(tokenizer))
-        self._tokenizer = tokenizer
-        self._is_library = hasattr(tokenizer, "encode") and hasattr(tokenizer, "to_str")
+        self._json = tokenizer.to_str() if hasattr(tokenizer, "to_str") else ""
+        self._tokenizer = tokenizer = _compiled(tokenizer) if self._json else tokenizer
+        self._is_library = hasattr(tokenizer, "get_vocab_size") and not callable(tokenizer)
         if not (self._is_library or callable(tokenizer)):
             raise ConfigError(
                 f"config.tokenizer={tokenizer!r:.60} is not valid. "
@@ -37,10 +38,10 @@ class UserTokenizer:
         if hasattr(result, "keys"):  # As a tokenizer of the transformers library returns.
             result = result["input_ids"]
         ids = np.asarray(list(result) if isinstance(result, bytes) else result)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        if ids.ndim != 1 or (ids.size and not _are_ids(ids)):
             raise ConfigError(
                 f"config.tokenizer gave {result!r:.60} for {text!r:.40}. "
-                "It must give a list of whole numbers."
+                "It must give a list of whole numbers from 0 to 2**31 - 1."
             )
         return ids.astype(np.int32)
 
@@ -56,8 +57,19 @@ class UserTokenizer:
     @property
     def definition(self) -> str:
         """As much as can be had of what the tokenizer does: its JSON, or else its code."""
-        text = self._tokenizer.to_str() if self._is_library else _code(self._tokenizer)
-        return f"{self.vocab_size} {text}"
+        return f"{self.vocab_size} {self._json or _code(self._tokenizer)}"
+
+
+def _are_ids(values: Array) -> bool:
+    return values.dtype.kind in "iu" and bool(values.min() >= 0 and values.max() < 2**31)
+
+
+def _compiled(tokenizer: Any) -> Any:
+    """Returns what encodes, which from version 1 of the library is another object."""
+    try:
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except ValueError as error:
+        raise ConfigError(f"config.tokenizer cannot be used: {error}. Save it anew.") from error
 
 
 def _load(path: str) -> Any:
@@ -70,7 +82,11 @@ def _load(path: str) -> Any:
         tokenizer = library.Tokenizer.from_file(path)
     except Exception as error:  # The library raises nothing narrower.
         raise ConfigError(f"config.tokenizer: {path} is no tokenizer.json: {error}") from error
-    tokenizer.no_padding()  # Padding would count as text.
+    # Padding would count as text.
+    if hasattr(tokenizer, "no_padding"):
+        tokenizer.no_padding()
+    else:
+        tokenizer.padding = None
     return tokenizer
 
 
