@@ -9,7 +9,7 @@ import orjson
 
 from input_pipeline.cli import bench, flags, plan, prepare, run
 from input_pipeline.cli.output import Output
-from input_pipeline.errors import PipelineError
+from input_pipeline.errors import PipelineError, printable
 
 _COMMANDS = {"run": run, "plan": plan, "bench": bench, "prepare": prepare}
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY).decode())
         sys.stdout.flush()
     except PipelineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -36,9 +36,9 @@ def parse(
     """Returns the command's module and its flags; `overrides` maps config fields to their text."""
     words = list(argv)
     name = words.pop(0) if words and not words[0].startswith("-") else None
-    if name is None:  # It may follow flags that carry their values.
-        loose = [w for i, w in enumerate(words) if i and w in commands and "=" in words[i - 1]]
-        name = words.pop(words.index(loose[0])) if loose else _DEFAULT_COMMAND
+    if name is None:  # It may follow flags.
+        loose = [i for i, w in enumerate(words) if w in commands and not _takes_next(words[i - 1])]
+        name = words.pop(loose[0]) if loose else _DEFAULT_COMMAND
     if name not in commands:
         raise ConfigError(f"There is no command {name!r}. {suggest(name, commands)}")
 
@@ -69,6 +69,12 @@ def parse(
     return commands[name], arguments
 
 
+def _takes_next(word: str) -> bool:
+    """Whether the word after this one may be its value."""
+    switches = ("--json", "--help", "--noconfig.")
+    return word.startswith("--") and "=" not in word and not word.startswith(switches)
+
+
 def _underscored(word: str) -> str:
     flag, equals, value = word.partition("=")
     return f"--{flag[2:].replace('-', '_')}{equals}{value}" if flag.startswith("--") else word
@@ -83,7 +89,7 @@ def _take_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:
             continue
         path, equals, value = word[match.end() :].partition("=")
         if not equals:
-            takes_next = words and not match[1] and not words[0].startswith("--")
+            takes_next = words and _takes_next(word) and not words[0].startswith("--")
             value = words.pop(0) if takes_next else str(not match[1])
         overrides[path] = value
     return rest, overrides

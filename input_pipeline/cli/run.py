@@ -10,7 +10,7 @@ from typing import Any
 from input_pipeline.cli import configuring, plan
 from input_pipeline.cli.flags import at_least
 from input_pipeline.cli.output import Output
-from input_pipeline.errors import StateError
+from input_pipeline.errors import ConfigError, StateError
 
 _STATE_FILE, _IDS_FILE = "state.json", "ids.json"
 _ALWAYS_SHOWN = 3
@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
     """Prints the plan and the devices, streams batches, and returns the counts."""
     config: Any = configuring.config_from(arguments)
-    folder = arguments.checkpoint_dir and os.path.expanduser(arguments.checkpoint_dir)
+    folder = arguments.checkpoint_dir and _local_folder(arguments.checkpoint_dir)
     state_file = folder and os.path.join(folder, _STATE_FILE)
     if folder and hasattr(config, "ids"):
         config.ids.file = config.ids.file or os.path.join(folder, _IDS_FILE)
@@ -79,6 +79,13 @@ def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
         f"{stats['records'] / seconds:,.0f} records/s{frames}, {stats['bad_records']} bad records."
     )
     return {"plan": summary, "first_step": first, "seconds": seconds, **stats}
+
+
+def _local_folder(path: str) -> str:
+    folder = os.path.abspath(os.path.expanduser(path))
+    if "://" in path or os.path.isfile(folder):
+        raise ConfigError(f"--checkpoint_dir={path} is no local folder. Give one, new or old.")
+    return folder
 
 
 def _restore(batches: Any, path: str) -> None:
