@@ -135,9 +135,12 @@ def test_bad_audio_is_named_with_its_cause(tmp_path, data, options, cause):
     assert len(os.listdir("/dev/fd")) <= open_files
 
 
-@pytest.mark.parametrize("leaf", ["missing.wav", "", "nul\0.wav"])
-def test_a_path_to_no_file_is_a_bad_record(tmp_path, leaf):
-    with pytest.raises(DataError, match="clip: cannot be read") as caught:
+@pytest.mark.parametrize(
+    ("leaf", "reason"),
+    [("missing.wav", "No such file"), ("", "Is a directory"), ("nul\0.wav", "cannot be read")],
+)
+def test_a_path_to_no_file_is_a_bad_record(tmp_path, leaf, reason):
+    with pytest.raises(DataError, match=f"clip: {reason}") as caught:
         audio.read_header(str(tmp_path / leaf), "clip")
     assert not isinstance(caught.value, StorageError)
 
