@@ -3,9 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from input_pipeline.config.codec import CodecConfig
 from input_pipeline.config.common import CacheConfig, SourceConfig, for_evaluation
+from input_pipeline.config.image_text import ImageTextConfig
 from input_pipeline.config.loading import load_config
+from input_pipeline.config.robot import RobotConfig
 from input_pipeline.config.speech import SpeechConfig
+from input_pipeline.config.speech_text import SpeechTextConfig
 from input_pipeline.errors import ConfigError, DataError, StateError
 
 if TYPE_CHECKING:
@@ -13,22 +17,28 @@ if TYPE_CHECKING:
     from input_pipeline.batching.by_length import batch_by_length
     from input_pipeline.delivery.sampler import BatchSampler
     from input_pipeline.pipeline import Pipeline, build
+    from input_pipeline.transforms.image import normalize_images
     from input_pipeline.transforms.prior import alignment_prior
 
 __all__ = [
     "BatchSampler",
     "CacheConfig",
+    "CodecConfig",
     "ConfigError",
     "DataError",
+    "ImageTextConfig",
     "Pipeline",
+    "RobotConfig",
     "SourceConfig",
     "SpeechConfig",
+    "SpeechTextConfig",
     "StateError",
     "alignment_prior",
     "batch_by_length",
     "build",
     "for_evaluation",
     "load_config",
+    "normalize_images",
     "sources",
     "transforms",
 ]
@@ -40,6 +50,7 @@ _LAZY = {
     "alignment_prior": "transforms.prior",
     "batch_by_length": "batching.by_length",
     "build": "pipeline",
+    "normalize_images": "transforms.image",
 }
 
 

@@ -1,5 +1,6 @@
 """Where a worker is: published as it goes, so that others can name a record that never returns."""
 
+import collections
 import dataclasses
 import threading
 
@@ -41,6 +42,8 @@ class Report:
     """The records in the valid rows."""
     real_frames: int
     padded_frames: int
+    events: dict[str, int]
+    """What transforms counted, by name."""
 
 
 def new_board(memory: Array | None = None) -> memoryview:
@@ -55,6 +58,12 @@ class _Current(threading.local):
         self.board = new_board()
         self.reports: list[Report] | None = None
         """Where batching leaves its report, if this thread works for one of our iterators."""
+        self.events: collections.Counter[str] = collections.Counter()
 
 
 current = _Current()
+
+
+def count(event: str) -> None:
+    """Counts something that happened to a record of this step, for the iterator's `stats`."""
+    current.events[event] += 1

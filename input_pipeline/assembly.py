@@ -1,5 +1,6 @@
 """Every stage of a pipeline, in order: sources, plan, record transforms, batching, the rest."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from input_pipeline import activity, recipes
 from input_pipeline.batching import fields, probing
 from input_pipeline.batching.collate import Collation
 from input_pipeline.batching.operation import Batches
-from input_pipeline.batching.parts import order_settings, plan_parts
+from input_pipeline.batching.parts import mixed, order_settings, plan_parts
 from input_pipeline.batching.records import Records, apply, stage_name
 from input_pipeline.config.common import Config
 from input_pipeline.config.section import validated
@@ -35,7 +36,9 @@ class Assembly:
     ) -> None:
         build_recipe = recipes.builder_for(config)
         self.config = config = validated(config)
-        self.recipe = recipe = build_recipe(config)
+        recipe = build_recipe(config)
+        recipe = dataclasses.replace(recipe, parts=mixed(recipe.parts, recipe.bounds, config))
+        self.recipe = recipe
         self.plan, self.filtered = plan_parts(recipe.parts, recipe.bounds, config)
         self.records = Records({part.name: part.source for part in recipe.parts})
 
@@ -49,11 +52,14 @@ class Assembly:
         self.transformed = self._transform_records(self._record_transforms)
         self._transform_batches(self.transformed)  # Refuses a wrong transform now, not later.
 
+        sharded = any(part.source.shard_starts is not None for part in recipe.parts)
+        lanes = {name: getattr(config, name) for name in ("shuffle_lanes", "shuffle_buffer")}
         self.signature = Signature(
             sources=[(part.name, len(part.source), part.fingerprint) for part in recipe.parts],
             settings={
                 "seed": config.seed,
                 "shuffle": config.shuffle,
+                **(lanes if sharded else {}),
                 "batch.remainder": config.batch.remainder.value,
                 **order_settings(recipe.parts, recipe.bounds, config),
             },
@@ -71,6 +77,8 @@ class Assembly:
         sizes = [self.row_bytes(shape) * len(shard.rows(shape.rows)) for shape in self.plan.shapes]
         return Feed(
             dataset=self.dataset(shard, trim),
+            plan=self.plan,
+            shard=shard,
             num_steps=self.plan.num_steps,
             batch_bytes=max(sizes),
             signature=self.signature,

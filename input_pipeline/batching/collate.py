@@ -7,7 +7,8 @@ import numpy as np
 
 from input_pipeline import memory
 from input_pipeline.batching import padding
-from input_pipeline.batching.fields import Axis, Field, Fields
+from input_pipeline.batching.fields import NO_DEFAULT, Axis, Field, Fields
+from input_pipeline.batching.landing import Landed
 from input_pipeline.plan.shapes import Shape
 from input_pipeline.records import Array, Batch, Record
 
@@ -75,12 +76,16 @@ class Collation:
             try:
                 values = [record[name] for record in records]
             except KeyError:
-                row = next(i for i, record in enumerate(records) if name not in record)
-                raise UnusableRowError(row, f"it has no {name!r}.") from None
+                if (default := getattr(field, "default", NO_DEFAULT)) is NO_DEFAULT:
+                    row = next(i for i, record in enumerate(records) if name not in record)
+                    raise UnusableRowError(row, f"it has no {name!r}.") from None
+                values = [record.get(name, default) for record in records]
             if not isinstance(field, Field):
                 batch[name] = self._collate(field, values)
             elif field.dtype is None:
                 batch[name] = values
+            elif field.write:
+                batch[name] = _landed(field, values)
             elif not field.shape:
                 batch[name] = _scalars(name, values, np.dtype(field.dtype))
             else:
@@ -116,9 +121,12 @@ class Collation:
         if isinstance(axis, Axis) and axis.name == "frames" and not self.padded_frames:
             self.real_frames = int(lengths[self._valid].sum()) // axis.scale
             self.padded_frames = len(values) * sizes[axes[0]] // axis.scale
-        return (
-            {name: out, field.lengths: lengths.astype(np.int32)} if field.lengths else {name: out}
-        )
+        made = {name: out}
+        if field.lengths:
+            made[field.lengths] = lengths.astype(np.int32)
+        if field.mask:
+            made[field.mask] = np.arange(sizes[axes[0]]) >= lengths[:, None]
+        return made
 
     def _checked_shapes(
         self, name: str, field: Field, arrays: list[Array], sizes: list[int]
@@ -143,6 +151,14 @@ class Collation:
 
 
 _FLOAT16 = np.dtype(np.float16)
+
+
+def _landed(field: Field, values: list[Landed]) -> Array:
+    if not values:
+        shape: Any = (0, *field.shape)
+        return np.empty(shape, field.dtype)
+    array = values[0].array
+    return array if len(values) == len(array) else array[[value.row for value in values]]
 
 
 def _contiguous(name: str, values: list[Any], dtype: np.dtype[Any]) -> list[Array]:

@@ -1,7 +1,7 @@
 """Says how each value of a record becomes a field of a batch."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shapes import Shape
+from input_pipeline.records import Array
 
 
 class Axis(NamedTuple):
@@ -26,6 +27,7 @@ class Axis(NamedTuple):
 
 
 FRAMES, TOKENS = Axis("frames"), Axis("tokens")
+NO_DEFAULT = ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +39,20 @@ class Field:
         shape: One record's shape.
         fill: The padding.
         lengths: Names a field, if any, for the true sizes along the padded axis.
+        mask: Names a field, if any, that is True on the padding along that axis.
         finite: Whether NaN or infinity makes a record bad.
+        default: The value for a record that has none. Without one, such a record is bad.
+        write: For a large value of fixed shape: puts it in its row as soon as it is loaded.
     """
 
     dtype: npt.DTypeLike | None
     shape: tuple[int | Axis, ...] = ()
     fill: float = 0
     lengths: str = ""
+    mask: str = ""
     finite: bool = False
+    default: Any = NO_DEFAULT
+    write: Callable[[Array, Array], None] | None = None
 
 
 Fields: TypeAlias = Mapping[str, "Field | Fields"]

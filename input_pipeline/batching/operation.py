@@ -11,6 +11,7 @@ from input_pipeline.activity import BadRecord, Report
 from input_pipeline.batching import bad_records
 from input_pipeline.batching.collate import Collation, OutgrownError, UnusableRowError
 from input_pipeline.batching.fields import Fields
+from input_pipeline.batching.landing import Landing
 from input_pipeline.config.common import ErrorsConfig, Policy
 from input_pipeline.errors import ConfigError, DataError, printable
 from input_pipeline.plan.shapes import Shard
@@ -72,6 +73,8 @@ class _Step:
         self._board = activity.current.board
         self._spares: dict[int, Iterator[tuple[int, bool]]] = {}
         self._bad: list[BadRecord] = []
+        self._landing = Landing(batches.fields, len(self._numbers)) or None
+        activity.current.events.clear()
 
     def load(self) -> tuple[Batch, Report]:
         shape, valid, trim = self._rows.shape, self._rows.valid, self._batches.trim
@@ -103,6 +106,7 @@ class _Step:
             numbers=self._rows.numbers[valid],
             real_frames=collation.real_frames,
             padded_frames=collation.padded_frames,
+            events=dict(activity.current.events),
         )
 
     def _read(self, row: int) -> Record:
@@ -115,6 +119,9 @@ class _Step:
             index = number + self._size * (self._visits[row] % (2**62 // self._size))
             try:
                 record: Record | None = self._batches.records[index]
+                if self._landing is not None and record is not None:
+                    self._board[activity.STAGE] = activity.COLLATE
+                    record = self._landing.take(row, record)
             except bad_records.FAULTS:
                 raise
             except StopIteration as error:
@@ -140,7 +147,8 @@ class _Step:
         if batches.policy == Policy.RAISE:
             raise DataError(f"Bad {bad_records.describe(bad)}") from error
         if row not in self._spares:
-            self._spares[row] = batches.plan.spares(self._step, self._visits[row])
+            slot = int(self._rows.slots[row])
+            self._spares[row] = batches.plan.spares(self._step, slot, self._visits[row])
         known = {record.number for record in self._bad}
         spare = next((s for s in self._spares[row] if s[0] not in known), None)
         if spare is None:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.config.common import Config
-from input_pipeline.errors import DataError
-from input_pipeline.plan import buckets
+from input_pipeline.config.common import Config, MixBy
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.plan import buckets, mixing
 from input_pipeline.plan.limits import Limits
+from input_pipeline.plan.shards import ShardOrder
 from input_pipeline.plan.steps import Plan
 from input_pipeline.sources.index import Column
 from input_pipeline.sources.source import Source
@@ -26,7 +27,12 @@ _GROUPING_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One source of a mix, with the lengths that the plan goes by."""
+    """One source of a mix, with the lengths that the plan goes by.
+
+    Attributes:
+        variant_of: The source that this is a virtual one of, as each speed is; else "".
+        why_no_frames: Why a record would have 0 frames, and so be left out.
+    """
 
     name: str
     source: Source
@@ -34,10 +40,13 @@ class Part:
     weight: float
     frames: Column
     tokens: Column
+    variant_of: str = ""
+    why_no_frames: str = "empty or unreadable"
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.source.identity, self.frames.digest, self.tokens.digest)
+        shards = [] if self.source.shard_starts is None else [self.source.shard_starts.tolist()]
+        return digest(self.source.identity, self.frames.digest, self.tokens.digest, *shards)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +56,54 @@ class Bounds:
     max_frames: int
     max_tokens: int
     min_tokens: int = 0
+
+    @property
+    def has_frames(self) -> bool:
+        """False where the recipe knows no lengths in time, and gives every record one frame."""
+        return self.max_frames > 1
+
+
+def mixed(parts: Sequence[Part], bounds: Bounds, config: Config) -> list[Part]:
+    """Returns the parts with weights that are repeats, whatever `config.mix` says they were."""
+    if mixing.is_plain(config.mix):
+        return list(parts)
+    by_hours = config.mix.by == MixBy.HOURS
+    if by_hours and not bounds.has_frames:
+        raise ConfigError("config.mix.by=hours, but these records have no durations. Use records.")
+
+    def size_of(part: Part) -> int:
+        def build() -> Arrays:
+            keep = _filter(part, bounds)[0]
+            frames = int(part.frames.values.sum(where=keep, dtype=np.int64))
+            return Arrays({}, {"records": int(keep.sum()), "frames": frames})
+
+        key = [part.fingerprint, dataclasses.astuple(bounds)]
+        facts = part.source.files.derive("sizes", key, build).facts
+        return int(facts["frames" if by_hours else "records"])
+
+    families: dict[str, list[Part]] = collections.defaultdict(list)
+    for part in parts:
+        families[part.variant_of or part.name].append(part)
+    asked = [sum(part.weight for part in own) for own in families.values()]
+    sizes = [sum(map(size_of, own)) / len(own) for own in families.values()]
+    repeats = mixing.repeats(asked, sizes, config.mix)
+    return [
+        dataclasses.replace(part, weight=weight / len(own))
+        for own, weight in zip(families.values(), repeats, strict=True)
+        for part in own
+    ]
+
+
+def shard_order(parts: Sequence[Part], config: Config) -> ShardOrder | None:
+    """Returns how the sources that lie in shards are shuffled, or None to shuffle globally."""
+    first, starts = 0, []
+    for part in parts:
+        own = part.source.shard_starts
+        starts.append(None if own is None else own + first)
+        first += len(part.source)
+    if not config.shuffle_lanes or all(own is None for own in starts):
+        return None
+    return ShardOrder(starts, config.shuffle_lanes, config.shuffle_buffer)
 
 
 def order_settings(parts: Sequence[Part], bounds: Bounds, config: Config) -> dict[str, Any]:
@@ -79,18 +136,20 @@ def plan_parts(
             sources.append(buckets.Lengths(part.frames.values, part.tokens.values, keep, weight))
             filtered.append(reasons)
         if not any(source.keep.any() for source in sources):
-            causes = [_why_empty(*pair) for pair in zip(parts[:5], filtered, strict=False)]
+            causes = [why_empty(*pair) for pair in zip(parts[:5], filtered, strict=False)]
             raise DataError(f"There are no records to use. {' '.join(causes)}")
         return Arrays(buckets.group(sources, config.batch), {"filtered": filtered})
 
     data = [part.fingerprint for part in parts]
-    key = [_GROUPING_VERSION, data, bounds.min_tokens, order_settings(parts, bounds, config)]
+    reasons = [part.why_no_frames for part in parts]
+    settings = order_settings(parts, bounds, config)
+    key = [_GROUPING_VERSION, data, reasons, bounds.min_tokens, settings]
     grouping = Files(config.cache).derive("buckets", key, build)
     filtered = grouping.facts["filtered"]
     for i in np.flatnonzero(grouping["counts"].sum(axis=0) == 0):
-        _logger.warning("%s", _why_empty(parts[i], filtered[i]))
-    plan = Plan(grouping, weights, config.batch, config.seed, config.shuffle, config.num_epochs)
-    return plan, filtered
+        _logger.warning("%s", why_empty(parts[i], filtered[i]))
+    order = config.seed, config.shuffle, config.num_epochs, shard_order(parts, config)
+    return Plan(grouping, weights, config.batch, *order), filtered
 
 
 def _exact(weight: float) -> Fraction:
@@ -107,7 +166,7 @@ def _filter(part: Part, bounds: Bounds) -> tuple[Any, dict[str, int]]:
     keep = np.ones(len(frames), bool)
     reasons: collections.Counter[str] = collections.Counter()
     for reason, fails in [
-        ("empty or unreadable", frames < 1),
+        (part.why_no_frames, frames < 1),
         (f"over max_frames={bounds.max_frames}", frames > bounds.max_frames),
         (f"over max_tokens={bounds.max_tokens}", tokens > bounds.max_tokens),
         ("no tokens", tokens < bounds.min_tokens),
@@ -117,8 +176,9 @@ def _filter(part: Part, bounds: Bounds) -> tuple[Any, dict[str, int]]:
     return keep, dict(+reasons)
 
 
-def _why_empty(part: Part, filtered: dict[str, int]) -> str:
-    where, splits = f"Source {part.name} ({part.source.path})", part.source.index.facts["splits"]
+def why_empty(part: Part, filtered: dict[str, int]) -> str:
+    """Says why a source gives no records, and what to do."""
+    where, splits = f"Source {part.name} ({part.source.path})", part.source.splits
     if filtered:
         reasons = ", ".join(f"{count} {reason}" for reason, count in filtered.items())
         return f"{where} has every record filtered out: {reasons}. Check those limits."

@@ -21,6 +21,7 @@ class Records(grain.MapDataset):
         super().__init__()
         self.names, self.sources = list(sources), list(sources.values())
         self.starts = [0, *itertools.accumulate(map(len, self.sources))]
+        self.uses_cache = any(source.uses_cache for source in self.sources)
 
     def __len__(self) -> int:
         return self.starts[-1]

@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
     began = time.perf_counter()
     config = configuring.config_from(arguments)
     if arguments.batch_size:
-        config.batch.size, config.batch.frame_budget = arguments.batch_size, 0
+        config.set_batch_size(arguments.batch_size)
     if arguments.num_workers is not None:
         config.loader.threads = arguments.num_workers
 

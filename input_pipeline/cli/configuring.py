@@ -64,6 +64,8 @@ def _sources(data: Sequence[str], config: Config) -> dict[str, SourceConfig]:
 
 def _override(holder: Any, path: str, text: str, where: str = "--config") -> None:
     """Walks to the section that holds a field, where ml_collections then parses its value."""
+    if isinstance(holder, dict) and all(isinstance(value, str) for value in holder.values()):
+        return holder.update({path: text})  # Such as the robot's cameras, where keys may be new.
     if isinstance(holder, dict):  # A source's name may hold dots.
         name = max((key for key in holder if path.startswith(f"{key}.")), key=len, default=None)
         if name is None:

@@ -34,10 +34,11 @@ def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
 def show(summary: dict[str, Any], output: Output) -> None:
     """Prints the sources and the headline figures of a plan."""
     sources = summary["sources"][:_MAX_SOURCES_SHOWN]
+    columns = None if summary["has_frames"] else -1
     if any(source["synthetic_sample"] for source in sources):
         output.line("Reading the bundled synthetic sample. Pass --data=PATH to read your own data.")
     output.table(
-        ["source", "split", "records", "weight", "repeats", "of records", "of frames"],
+        ["source", "split", "records", "weight", "repeats", "of records", "of frames"][:columns],
         [
             [
                 source["name"],
@@ -47,7 +48,7 @@ def show(summary: dict[str, Any], output: Output) -> None:
                 f"{source['repeats_per_epoch']:.3g}",
                 f"{100 * source['share_of_records']:.3g}%",
                 f"{100 * source['share_of_frames']:.3g}%",
-            ]
+            ][:columns]
             for source in sources
         ],
         left=2,
@@ -69,9 +70,18 @@ def show(summary: dict[str, Any], output: Output) -> None:
         f"A global batch has up to {limit:,} {unit}{per_replica} and {largest}."
     )
     padding = summary["padding"]
+    if summary["has_frames"]:
+        output.line(
+            f"Padding: {padding['frames']:.1%} of frames, {padding['tokens']:.1%} of tokens, "
+            f"{padding['cells']:.1%} of frames x tokens."
+        )
     output.line(
-        f"Padding: {padding['frames']:.1%} of frames, {padding['tokens']:.1%} of tokens, "
-        f"{padding['cells']:.1%} of frames x tokens. An epoch's last batches: "
-        f"{summary['duplicates']:,} duplicates, {summary['filler']:,} filler rows, "
-        f"{summary['dropped']:,} dropped."
+        f"An epoch's last batches: {summary['duplicates']:,} duplicates, "
+        f"{summary['filler']:,} filler rows, {summary['dropped']:,} dropped."
     )
+    least, most = summary["cache_bytes"].values()
+    if most:
+        more = f", and up to {size(most)} as batches are bucketed by length" * (most > least)
+        output.line(
+            f"To fetch each shard about once, one host needs a cache of {size(least)}{more}."
+        )

@@ -48,6 +48,47 @@ class Policy(enum.StrEnum):
     RAISE = "raise"
 
 
+class Case(enum.StrEnum):
+    """The letter case of a source's texts."""
+
+    KEEP = "keep"
+    UPPER = "upper"
+    LOWER = "lower"
+
+    def apply(self, text: str) -> str:
+        return text if self is Case.KEEP else text.upper() if self is Case.UPPER else text.lower()
+
+
+class MixBy(enum.StrEnum):
+    """What a source's `weight` is: its repeats in an epoch, or its share of records or hours."""
+
+    REPETITION = "repetition"
+    RECORDS = "records"
+    HOURS = "hours"
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class LinksConfig(Section):
+    """The limits on fetching each link of a list of web URLs."""
+
+    timeout: float = within(10.0, 0.001)
+    max_bytes: int | str = "32mb"
+    allow_private: bool = False
+
+    def check(self, where: str) -> None:
+        parse_size(self.max_bytes, f"{where}.max_bytes")
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class TokenCacheConfig(Section):
+    """Audio tokens that were saved earlier, under a hash of each audio file's path."""
+
+    root: str = ""
+    required: bool = False
+    old_prefix: str = ""
+    new_prefix: str = ""
+
+
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SourceConfig(Section):
     """One dataset: a `path`, or a Grain `source` with what is known of its records in `index`."""
@@ -55,15 +96,41 @@ class SourceConfig(Section):
     path: str = ""
     format: str = "auto"
     split: str = ""
+    subset: str = ""
     weight: float = within(1.0, 0, 1e6)
     lang: str = ""
     spk: str = ""
+    case: Case = Case.KEEP
+    text_key: str = ""
+    file_key: str = ""
+    root: str = ""
+    token_cache: TokenCacheConfig = dataclasses.field(default_factory=TokenCacheConfig)
+    links: LinksConfig = dataclasses.field(default_factory=LinksConfig)
+    decoders: dict[str, Any] = dataclasses.field(default_factory=dict)
+    allow_pickle: bool = False
     source: Any = None
     index: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def check(self, where: str) -> None:
         if bool(self.path) == (self.source is not None):
             raise ConfigError(f"{where} needs either a path or a source. Set exactly one.")
+
+
+def sample(name: str) -> dict[str, SourceConfig]:
+    """Returns the sources of a config that reads a bundled sample."""
+    return {"sample": SourceConfig(path=f"{SAMPLES}/{name}")}
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class MixConfig(Section):
+    """How the sources' weights become their shares of an epoch."""
+
+    by: MixBy = MixBy.REPETITION
+    temperature: float = within(0.0, 0, 1e6)
+
+    def check(self, where: str) -> None:
+        if 0 < self.temperature < 0.1:
+            raise ConfigError(f"{where}.temperature must be 0, which is off, or at least 0.1.")
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -101,6 +168,8 @@ class LoaderConfig(Section):
     processes: int = within(0, 0, 1024)
     prefetch_bytes: int | str = "2gb"
     timeout: float = within(0.0, 0)
+    predownload: int = within(20_000, 0)
+    download_threads: int = within(0, 0, 1024)
 
     def check(self, where: str) -> None:
         parse_size(self.prefetch_bytes, f"{where}.prefetch_bytes")
@@ -133,14 +202,22 @@ class Config(Section):
     split: str = "train"
     seed: int = within(0, 0, 2**63 - 1)
     shuffle: bool = True
+    shuffle_lanes: int = within(8, 0, 2**16)
+    shuffle_buffer: int = within(0, 0, 2**31)
     num_epochs: int = within(0, 0, 2**31)
     evaluation: bool = False
+    tokenizer: Any = ""
     record_transforms: tuple[Any, ...] = ()
     batch_transforms: tuple[Any, ...] = ()
+    mix: MixConfig = dataclasses.field(default_factory=MixConfig)
     batch: BatchConfig = dataclasses.field(default_factory=BatchConfig)
     loader: LoaderConfig = dataclasses.field(default_factory=LoaderConfig)
     errors: ErrorsConfig = dataclasses.field(default_factory=ErrorsConfig)
     cache: CacheConfig = dataclasses.field(default_factory=CacheConfig)
+
+    def set_batch_size(self, rows: int) -> None:
+        """Gives every batch `rows` rows for each replica, in place of any other size or budget."""
+        self.batch.size, self.batch.frame_budget = rows, 0
 
     def check(self, where: str) -> None:
         if not any(source.weight for source in self.sources.values()):
@@ -157,7 +234,7 @@ def for_evaluation(config: _C, split: str = "validation") -> _C:
     """Returns a copy of `config` that gives each record of `split` once, in order, unaugmented."""
     copy = validated(config)
     copy.split, copy.shuffle, copy.num_epochs, copy.evaluation = split, False, 1, True
-    copy.batch.remainder = Remainder.PAD
+    copy.batch.remainder, copy.mix = Remainder.PAD, MixConfig()
     for source in copy.sources.values():
         source.split, source.weight = "", 1.0
     return copy

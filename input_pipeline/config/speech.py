@@ -2,9 +2,9 @@
 
 import dataclasses
 import enum
-from typing import Any
 
-from input_pipeline.config.common import SAMPLES, BatchConfig, Config, SourceConfig
+from input_pipeline.config.augment import AugmentConfig
+from input_pipeline.config.common import BatchConfig, Config, SourceConfig, sample
 from input_pipeline.config.section import Section, within
 
 
@@ -46,14 +46,12 @@ class IdsConfig(Section):
 class SpeechConfig(Config):
     """Mels, byte tokens and alignment priors for text-to-speech."""
 
-    sources: dict[str, SourceConfig] = dataclasses.field(
-        default_factory=lambda: {"sample": SourceConfig(path=f"{SAMPLES}/speech")}
-    )
+    sources: dict[str, SourceConfig] = dataclasses.field(default_factory=lambda: sample("speech"))
     batch: BatchConfig = dataclasses.field(default_factory=lambda: BatchConfig(frame_budget=40_000))
     max_frames: int = within(1400, 1, 2**24)
     max_tokens: int = within(420, 1, 2**24)
     mel_dtype: MelDtype = MelDtype.FLOAT32
-    tokenizer: Any = ""
     code_switching: bool = False
     prior: PriorConfig = dataclasses.field(default_factory=PriorConfig)
     ids: IdsConfig = dataclasses.field(default_factory=IdsConfig)
+    augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)

@@ -10,6 +10,8 @@ from input_pipeline import activity
 from input_pipeline.batching.records import Records
 from input_pipeline.config.common import Config
 from input_pipeline.delivery.state import Signature
+from input_pipeline.plan.shapes import Shard
+from input_pipeline.plan.steps import Plan
 from input_pipeline.storage.arrays import digest
 
 
@@ -26,6 +28,8 @@ class Feed:
     """
 
     dataset: grain.MapDataset
+    plan: Plan
+    shard: Shard
     num_steps: int
     batch_bytes: int
     signature: Signature

@@ -17,6 +17,7 @@ from input_pipeline.batching.bad_records import Ledger
 from input_pipeline.config.section import parse_size
 from input_pipeline.delivery import pickling
 from input_pipeline.delivery.feed import Feed
+from input_pipeline.delivery.lookahead import Lookahead
 from input_pipeline.delivery.prefetch import Convert, Prefetcher, attempt, converted
 from input_pipeline.delivery.processes import ProcessWorker
 from input_pipeline.delivery.workers import Loaded, LocalWorker, Worker
@@ -46,6 +47,7 @@ class BatchIterator(grain.DatasetIterator):
     def __init__(self, feed: Feed, start_step: int, convert: Convert | None = None) -> None:
         super().__init__()
         self._prefetcher: Prefetcher | None = None
+        self._lookahead: Lookahead | None = None
         self._is_closed = False
         self._feed, self._convert, self._step = feed, convert, checked_step(start_step)
         self._ledger = Ledger(feed.config.errors.max_rate)
@@ -61,6 +63,8 @@ class BatchIterator(grain.DatasetIterator):
             raise StopIteration
         started = time.perf_counter()
         self.start_prefetch()
+        if self._lookahead:
+            self._lookahead.advance(self._step)
         if self._prefetcher:
             outcome = self._wait(self._prefetcher)
         else:
@@ -133,6 +137,10 @@ class BatchIterator(grain.DatasetIterator):
     def start_prefetch(self) -> None:
         """Starts loading now, for instance while the model compiles."""
         feed, loader = self._feed, self._feed.config.loader
+        if not (self._lookahead or self._is_closed) and feed.records.uses_cache:
+            steps = range(self._step, feed.num_steps)
+            self._lookahead = Lookahead(feed.plan, feed.records, feed.config, feed.shard, steps)
+            weakref.finalize(self, self._lookahead.close)
         if self._prefetcher or self._is_closed or not (loader.threads or loader.processes):
             return
         workers: list[Worker] = [LocalWorker(feed.dataset) for _ in range(loader.threads)]
@@ -148,6 +156,8 @@ class BatchIterator(grain.DatasetIterator):
     def close(self) -> None:
         """Stops the workers. Batches already handed out stay as they are."""
         self._is_closed = True
+        if self._lookahead:
+            self._lookahead.close()
         if self._prefetcher:
             self._stop_prefetcher()
             self._prefetcher = None
@@ -179,5 +189,7 @@ class BatchIterator(grain.DatasetIterator):
         self._counts["records"] += len(report.numbers)
         self._counts["real_frames"] += report.real_frames
         self._counts["padded_frames"] += report.padded_frames
+        for event, count in report.events.items():
+            self._counts[event] = self._counts.get(event, 0) + count
         sources = self._source_ends.searchsorted(report.numbers, side="right")
         self._by_source += np.bincount(sources, minlength=len(self._by_source))

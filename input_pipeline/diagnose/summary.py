@@ -6,7 +6,9 @@ import numpy as np
 
 from input_pipeline.assembly import Assembly
 from input_pipeline.config.common import SAMPLES
+from input_pipeline.delivery.lookahead import cache_needed
 from input_pipeline.plan.limits import Limits
+from input_pipeline.plan.shapes import WHOLE
 
 
 def summarize(assembly: Assembly) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
             "name": part.name,
             "path": part.source.path,
             "synthetic_sample": part.source.path.startswith(SAMPLES),
-            "split": part.split if part.source.index.facts["splits"] else None,
+            "split": part.split if part.source.splits else None,
             "weight": part.weight,
             "records": int(counts[:, i].sum()),
             "filtered": assembly.filtered[i],
@@ -52,7 +54,10 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
         if bucket.batches
     ]
     limits, extra = Limits.of(batch), round((slots - used).sum())
+    least, most = cache_needed(plan, assembly.records, assembly.config, WHOLE)
     return {
+        "has_frames": assembly.recipe.bounds.has_frames,
+        "cache_bytes": {"least": least, "most": most},
         "steps_per_epoch": plan.steps_per_epoch,
         "frame_budget": limits.frame_budget,
         "size": limits.size,

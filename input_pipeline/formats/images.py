@@ -125,6 +125,15 @@ def decode_stored(data: bytes | memoryview, name: str = "image") -> Array:
     return _with_pillow(data, name, _without_palette)
 
 
+def as_rgb(pixels: Array, name: str) -> Array:
+    """Returns uint8 pixels that are grey or have alpha as [H, W, 3], on white."""
+    if not pixels.size or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
+        raise DataError(f"{name}: pixels of shape {list(pixels.shape)} are not [H, W, channels].")
+    if pixels.shape[2:] == (3,):
+        return pixels
+    return _on_white(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
 def _check_size(height: int, width: int, name: str) -> None:
     if height * width > MAX_PIXELS:
         raise DataError(f"{name}: claims {width} x {height} pixels; the limit is {MAX_PIXELS:,}.")

@@ -10,15 +10,16 @@ import hashlib
 import importlib
 import io
 import reprlib
-import struct
 import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import orjson
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats.containers import Read, escapes
+from input_pipeline.records import Array
 
 MAX_SHARD_BYTES = 2**32 - 1
 """The format's own limit: its offsets have 32 bits."""
@@ -31,7 +32,6 @@ _HASHES_FASTEST_FIRST = (
 )
 _CHUNK_BYTES = 2**27  # Holds a shard of the default size whole, which saves joining chunks.
 _SNAPPY_MAX_RATIO = 22  # Its densest element spends 3 bytes on 64.
-_SPAN = struct.Struct("<II")
 _REMEDY = "Copy or download it again, together with its index.json."
 
 _T = TypeVar("_T")
@@ -153,25 +153,25 @@ def _table_end(samples: int) -> int:
     return 4 * (samples + 2)  # A count, then one offset more than there are samples.
 
 
-def sample_span(read: Read, shard: Shard, i: int) -> tuple[int, int]:
-    """Returns where sample `i` starts and stops in the uncompressed shard, in one 8-byte read.
+def offsets(read: Read, shard: Shard, name: str) -> Array:
+    """Returns where each sample starts in the uncompressed shard, and then where the last ends.
 
     Raises:
-        DataError: There is no such sample, or its offsets leave the size that the index gives.
+        DataError: The offsets disagree with the count or the size that the index gives.
     """
-    raw = shard.raw
-    if not 0 <= i < shard.samples:
-        raise DataError(f"{raw.basename}: no sample {i} among {shard.samples}. Index it again.")
-    offsets = read(4 + 4 * i, 12 + 4 * i)
-    if len(offsets) != _SPAN.size:
-        raise DataError(f"{raw.basename}: it ends before the offsets of sample {i}. {_REMEDY}")
-    start, stop = _SPAN.unpack(offsets)
-    if not _table_end(shard.samples) <= start <= stop <= raw.bytes:
+    end, size = _table_end(shard.samples), shard.raw.bytes
+    head = read(0, end)
+    if len(head) != end:
+        raise DataError(f"{name}: it ends before the offsets of its samples. {_REMEDY}")
+    table = np.frombuffer(head, "<u4")
+    found = table[1:]
+    in_order = end <= found[0] and found[-1] <= size and (found[:-1] <= found[1:]).all()
+    if table[0] != shard.samples or not in_order:
         raise DataError(
-            f"{raw.basename}: sample {i} cannot be bytes {start} to {stop} of a shard with "
-            f"{shard.samples} samples in {raw.bytes} bytes. {_REMEDY}"
+            f"{name}: its offsets are not those of {shard.samples} samples in {size} bytes. "
+            f"{_REMEDY}"
         )
-    return start, stop
+    return found
 
 
 def decompress(data: bytes, compression: str, size: int, name: str) -> bytes:

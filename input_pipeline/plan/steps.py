@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -13,11 +14,12 @@ from input_pipeline.config.common import BatchConfig, Remainder
 from input_pipeline.errors import ConfigError
 from input_pipeline.plan.limits import Limits
 from input_pipeline.plan.shapes import WHOLE, Shape, Shard
+from input_pipeline.plan.shards import ShardedPasses, ShardOrder, run_positions
 from input_pipeline.plan.shuffling import hash_each, hash_of, interleave, permute
 from input_pipeline.plan.streams import Draw, Streams
 from input_pipeline.records import Array
 
-_BUCKETS, _RUNS, _STREAMS, _VISITS, _SPARES = range(5)
+_BUCKETS, _RUNS, _STREAMS, _VISITS, _SPARES, _SHARDS = range(6)
 _RUN = 8
 _NUM_SPARES = 24
 
@@ -36,9 +38,16 @@ class Bucket:
     batches: int
     members: Array
     streams: Streams
+    lanes: int
 
     def draw(self, epoch: int) -> Draw:
         return self.streams.draw(epoch, self.batches * self.shape.rows)
+
+    def positions(self, draw: Draw, slots: Array) -> Array:
+        """Returns where in the epoch's run each slot lies. A slot is batch x rows + row."""
+        if self.lanes == 1:
+            return slots
+        return run_positions(slots, self.shape.rows, self.lanes, draw.total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Rows:
     shape: Shape
     numbers: Array
     valid: Array
+    slots: Array
+    """Each row's place among those of its bucket's epoch."""
     visits: Array
     """A hash of (seed, step, global row), which seeds random transforms."""
 
@@ -63,8 +74,9 @@ class Plan:
         seed: int,
         shuffle: bool,
         num_epochs: int,
+        order: ShardOrder | None = None,
     ) -> None:
-        self._arguments = (grouping, weights, batch, seed, shuffle, num_epochs)
+        self._arguments = (grouping, weights, batch, seed, shuffle, num_epochs, order)
         self.grouping, self.weights = grouping, weights
         self.may_repeat = batch.remainder != Remainder.PAD
         """Whether a record may fill a valid row that is not its own."""
@@ -74,9 +86,12 @@ class Plan:
         members = np.split(grouping["members"], counts.sum(axis=1).cumsum()[:-1])
         self.buckets: list[Bucket] = []
         for i, (frames, tokens) in enumerate(shapes.tolist()):
-            streams = Streams(counts[i], weights, hash_of(seed, _STREAMS, i), shuffle)
+            sharded = _sharded(order, members[i], counts[i], seed) if order else {}
+            streams = Streams(counts[i], weights, hash_of(seed, _STREAMS, i), shuffle, sharded)
             rows, batches = _divide(streams.room, capacities[i], limits.row_multiple, batch)
-            self.buckets.append(Bucket(Shape(rows, frames, tokens), batches, members[i], streams))
+            lanes = math.gcd(rows, order.lanes) if order and sharded and shuffle else 1
+            shape = Shape(rows, frames, tokens)
+            self.buckets.append(Bucket(shape, batches, members[i], streams, lanes))
         self._starts = np.cumsum([0, *(bucket.batches for bucket in self.buckets)])
         self.steps_per_epoch = int(self._starts[-1])
         self.num_steps = self.steps_per_epoch * num_epochs or sys.maxsize
@@ -129,23 +144,38 @@ class Plan:
         valid = wanted < size
         if not self.may_repeat:
             valid &= drawn & (not draw.borrowed)
-        numbers = bucket.members[bucket.streams.members(draw, slots)].astype(np.int64)
+        members = bucket.streams.members(draw, bucket.positions(draw, slots))
+        numbers = bucket.members[members].astype(np.int64)
         visits = hash_each(hash_of(self._seed, _VISITS, step), wanted)
-        return Rows(bucket.shape, numbers, valid, visits)
+        return Rows(bucket.shape, numbers, valid, slots, visits)
 
-    def spares(self, step: int, visit: int) -> Iterator[tuple[int, bool]]:
+    def spares(self, step: int, slot: int, visit: int) -> Iterator[tuple[int, bool]]:
         """Yields records to try in place of a row's bad one, and whether each is of its bucket.
 
-        Those of other buckets come last, for a bucket that has no good record.
+        Those of its shard window come first. Those of other buckets come last, for a bucket that
+        has no good record.
         """
         epoch, bucket, _ = self.locate(step)
         draw, key = bucket.draw(epoch), hash_of(self._seed, _SPARES, visit)
-        slots = _sample(draw.total, key)
-        for number in bucket.members[bucket.streams.members(draw, slots)].tolist():
+        position = bucket.positions(draw, np.array([slot]))
+        near = bucket.streams.near(draw, position, lambda size: _sample(size, key))
+        for number in bucket.members[near].tolist():
             yield number, True
         for members in (bucket.members, self.grouping["members"]):
             for number in members[_sample(len(members), key)].tolist():
                 yield number, members is bucket.members
+
+
+def _sharded(
+    order: ShardOrder, members: Array, counts: Array, seed: int
+) -> dict[int, ShardedPasses]:
+    """Returns the passes of those of a bucket's sources that lie in shards."""
+    own = np.split(members, counts.cumsum()[:-1])
+    return {
+        source: ShardedPasses(own[source], starts, order.window, hash_of(seed, _SHARDS, source))
+        for source, starts in enumerate(order.starts)
+        if starts is not None and counts[source]
+    }
 
 
 def _divide(room: int, capacity: int, multiple: int, batch: BatchConfig) -> tuple[int, int]:

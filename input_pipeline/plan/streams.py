@@ -8,15 +8,16 @@ floor(w) or ceil(w) times, and the smallest weight still reaches every record in
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from input_pipeline.plan.shuffling import hash_of, interleave, permute
+from input_pipeline.plan.shards import ShardedPasses
+from input_pipeline.plan.shuffling import hash_each, hash_of, interleave, permute
 from input_pipeline.records import Array
 
-_PHASE, _SOURCES, _RECORDS, _PART = range(4)
+_PHASE, _SOURCES, _RECORDS, _PART, _WINDOWS = range(5)
 _PHASE_BITS = 32
 
 
@@ -43,8 +44,20 @@ class Streams:
     Records are named by their position among the bucket's members, which are sorted by source.
     """
 
-    def __init__(self, counts: Array, weights: Sequence[Fraction], key: int, shuffle: bool) -> None:
+    def __init__(
+        self,
+        counts: Array,
+        weights: Sequence[Fraction],
+        key: int,
+        shuffle: bool,
+        sharded: Mapping[int, ShardedPasses],
+    ) -> None:
         self._sources = np.flatnonzero(counts)
+        self._sharded = {
+            i: sharded[s] for i, s in enumerate(self._sources.tolist()) if s in sharded
+        }
+        self._widths = np.zeros_like(self._sources)
+        self._widths[list(self._sharded)] = [own.window for own in self._sharded.values()]
         self._sizes = counts[self._sources]
         self._firsts = self._sizes.cumsum() - self._sizes
         weights = [weights[source] for source in self._sources]
@@ -81,27 +94,60 @@ class Streams:
     def _phase(self, index: int) -> Fraction:
         return Fraction(hash_of(self._key, _PHASE, index) % 2**_PHASE_BITS, 2**_PHASE_BITS)
 
-    def members(self, draw: Draw, slots: Array) -> Array:
-        """Returns the member in each of `slots`, which lie in range(draw.total)."""
+    def members(self, draw: Draw, positions: Array) -> Array:
+        """Returns the member at each of the `positions` of an epoch's run, below `draw.total`."""
+        sources, ranks = self._ranks(draw, positions)
+        if self._sharded and self._shuffle:
+            first, sizes = self._windows(draw, sources, ranks)
+            key = hash_of(self._key, _WINDOWS, draw.epoch)
+            ranks = first + permute(ranks - first, sizes, key, first * len(self._sizes) + sources)
+        return self._members(draw, sources, ranks)
+
+    def near(self, draw: Draw, position: Array, sample: Callable[[int], Array]) -> Array:
+        """Returns members that cost no more downloads than the one at `position` does.
+
+        `sample(n)` picks them, as some numbers below n.
+        """
+        if not self._sharded:
+            return self.members(draw, sample(draw.total))
+        source, rank = self._ranks(draw, position)
+        first, size = self._windows(draw, source, rank)
+        ranks = first + sample(int(size[0]))
+        return self._members(draw, np.full_like(ranks, source[0]), ranks)
+
+    def _ranks(self, draw: Draw, positions: Array) -> tuple[Array, Array]:
+        """Returns the source at each position, and how many of its records come before."""
         if self._shuffle:
-            sources, ranks = interleave(
-                slots, draw.starts, hash_of(self._key, _SOURCES, draw.epoch)
-            )
-        else:
-            sources = np.searchsorted(draw.starts, slots, side="right") - 1
-            ranks = slots - draw.starts[sources]
+            return interleave(positions, draw.starts, hash_of(self._key, _SOURCES, draw.epoch))
+        sources = np.searchsorted(draw.starts, positions, side="right") - 1
+        return sources, positions - draw.starts[sources]
+
+    def _windows(self, draw: Draw, sources: Array, ranks: Array) -> tuple[Array, Array]:
+        """Returns the first rank and the size of each rank's window. With no shards, it is all."""
+        drawn, widths = np.diff(draw.starts)[sources], self._widths[sources]
+        limited = (widths > 0) & (widths < drawn)
+        widths = np.where(limited, widths, drawn)
+        phases = hash_each(hash_of(self._key, _WINDOWS, draw.epoch, 1), sources) % widths * limited
+        first = ranks - (ranks + phases) % widths
+        return np.maximum(first, 0), np.minimum(first + widths, drawn) - np.maximum(first, 0)
+
+    def _members(self, draw: Draw, sources: Array, ranks: Array) -> Array:
         sizes, passes = self._sizes[sources], self._passes[sources]
-        laps, offsets = np.divmod(ranks, sizes)
+        laps, positions = np.divmod(ranks, sizes)
         laps += draw.epoch * passes + 1
         in_cycle = ranks >= passes * sizes
         if in_cycle.any():
             own, ranks = sources[in_cycle], (ranks - passes * sizes)[in_cycle]
-            if self._shuffle:
+            if self._shuffle and not self._sharded:  # Otherwise the windows have shuffled them.
                 drawn = (np.diff(draw.starts) - self._passes * self._sizes)[own]
                 ranks = permute(ranks, drawn, hash_of(self._key, _PART, draw.epoch), own)
-            offsets[in_cycle] = (draw.cycle_starts[own] + ranks) % sizes[in_cycle]
+            positions[in_cycle] = (draw.cycle_starts[own] + ranks) % sizes[in_cycle]
             laps[in_cycle] = 0
-        if self._shuffle:
-            variants = laps * len(self._sizes) + sources
-            offsets = permute(offsets, sizes, hash_of(self._key, _RECORDS), variants)
+        if not self._shuffle:
+            return np.asarray(self._firsts[sources] + positions)
+        variants = laps * len(self._sizes) + sources
+        offsets = permute(positions, sizes, hash_of(self._key, _RECORDS), variants)
+        for source in self._sharded.keys() & set(sources.tolist()) if self._sharded else ():
+            own = sources == source
+            offsets[own] = self._sharded[source].offsets(positions[own], laps[own])
         return np.asarray(self._firsts[sources] + offsets)

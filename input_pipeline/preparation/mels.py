@@ -17,7 +17,7 @@ from input_pipeline.batching.bad_records import FAULTS
 from input_pipeline.config.common import SourceConfig, usable_cores
 from input_pipeline.errors import ConfigError, DataError, printable
 from input_pipeline.records import Record
-from input_pipeline.sources import layouts, mel_store
+from input_pipeline.sources import columns, embedded, layouts, mel_store
 from input_pipeline.sources.audio import AudioCorpus
 from input_pipeline.storage import local
 from input_pipeline.storage.files import Files, absolute
@@ -40,7 +40,9 @@ def prepare_mels(data: SourceConfig, out: str, validation_fraction: float = 0.0)
     out, source = absolute(out), layouts.open_source(data, "", Files())
     if isinstance(source, mel_store.MelStore):
         raise DataError(f"{source.path} is a mel store already. Train from it with --data.")
-    corpus = AudioCorpus(source, PRESETS["vocos"].sample_rate)
+    corpus = AudioCorpus(
+        embedded.files_of(source, columns.AUDIO, "audio"), PRESETS["vocos"].sample_rate
+    )
     partial = os.path.join(os.path.dirname(out), f".{os.path.basename(out)}.partial")
     with local.writing(out):
         if os.path.lexists(out) and (not os.path.isdir(out) or os.listdir(out)):

@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+from input_pipeline.config.codec import CodecConfig
 from input_pipeline.config.common import Config
+from input_pipeline.config.image_text import ImageTextConfig
+from input_pipeline.config.robot import RobotConfig
 from input_pipeline.config.speech import SpeechConfig
+from input_pipeline.config.speech_text import SpeechTextConfig
 from input_pipeline.errors import ConfigError
-from input_pipeline.recipes import speech
+from input_pipeline.recipes import codec, image_text, robot, speech, speech_text
 from input_pipeline.recipes.recipe import Recipe
 
 RECIPES: dict[type[Config], Callable[[Any], Recipe]] = {
     SpeechConfig: speech.build,
+    SpeechTextConfig: speech_text.build,
+    CodecConfig: codec.build,
+    RobotConfig: robot.build,
+    ImageTextConfig: image_text.build,
 }
 
 

@@ -9,21 +9,32 @@ from input_pipeline import progress
 from input_pipeline.errors import ConfigError, PipelineError, printable
 from input_pipeline.records import Array
 from input_pipeline.sources.index import Column
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.source import Indexed
 from input_pipeline.storage.arrays import Arrays, digest
 from input_pipeline.transforms.tokenizers import UserTokenizer
 
 _SAMPLES = 256
 
 
-def count_bytes(source: Source, extra: int = 0) -> Column:
+def count_bytes(source: Indexed, extra: int = 0) -> Column:
     """Returns each text's UTF-8 bytes plus `extra`."""
     text = source.index.column("text")
     return source.derive("tokens", [text.digest, extra], lambda: np.diff(text.values) + extra)
 
 
+def count_text(
+    source: Indexed, tokenizer: UserTokenizer | None, byte_offset: int
+) -> tuple[Column, int]:
+    """Returns the lengths that `TokenizeText` gives with no special ids, and the number of ids."""
+    if tokenizer is None:
+        return count_bytes(source), 256 + byte_offset
+    texts = source.index.cells["text"]
+    counts, largest = count_tokens(source, lambda row: tokenizer(texts[row]), tokenizer, "text")
+    return counts, tokenizer.vocab_size or largest + 1
+
+
 def count_tokens(
-    source: Source, tokenize: Callable[[int], Array], tokenizer: UserTokenizer | None, key: Any
+    source: Indexed, tokenize: Callable[[int], Array], tokenizer: UserTokenizer | None, key: Any
 ) -> tuple[Column, int]:
     """Returns the length of `tokenize(row)` for each row, and the largest id that it gives.
 
@@ -49,10 +60,10 @@ def count_tokens(
     identity = tokenizer and digest(tokenizer.definition, *samples(tokenizer))
     key = [source.index.column("text").digest, identity, key]
     arrays = source.files.derive("tokens", key, build)
-    return Column(arrays["values"], arrays.facts["digest"]), arrays.facts["largest"]
+    return Column.of(arrays), arrays.facts["largest"]
 
 
-def _checked(source: Source, row: int, tokenize: Callable[[int], Array]) -> Array:
+def _checked(source: Indexed, row: int, tokenize: Callable[[int], Array]) -> Array:
     try:
         return tokenize(row)
     except PipelineError:

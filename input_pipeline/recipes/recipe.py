@@ -1,17 +1,30 @@
 """What a recipe gives to the pipeline, and how it opens a config's sources."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
+
+from input_pipeline.batching import bad_records
 from input_pipeline.batching.fields import Fields
-from input_pipeline.batching.parts import Bounds, Part
+from input_pipeline.batching.parts import Bounds, Part, why_empty
 from input_pipeline.config.common import Config, SourceConfig
-from input_pipeline.sources import layouts
-from input_pipeline.sources.custom import Custom, Measures
+from input_pipeline.errors import DataError, printable
+from input_pipeline.records import Record
+from input_pipeline.sources import embedded, layouts
+from input_pipeline.sources.custom import Custom, Measures, Unindexed
 from input_pipeline.sources.index import Column
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.source import Indexed, Source
+from input_pipeline.sources.table import Table
+from input_pipeline.sources.tensors import Tensors
 from input_pipeline.storage.files import Files
+
+_H = TypeVar("_H", bound=Hashable)
+
+_VOTES, _TRIES = 3, 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,20 +47,83 @@ class Opened:
     config: SourceConfig
     source: Source
 
+    def indexed(self, candidates: Sequence[str], kind: str = "") -> "Opened":
+        """Indexes each record of a table, whose files are in a column so named or of that kind."""
+        if not isinstance(self.source, Table):
+            return self
+        return dataclasses.replace(self, source=embedded.files_of(self.source, candidates, kind))
+
+    @property
+    def records(self) -> Indexed:
+        """The source, once `indexed`."""
+        if not isinstance(self.source, Indexed):
+            raise TypeError(f"{self.name} has not been indexed.")
+        return self.source
+
+    @property
+    def listing(self) -> Listing:
+        """The source, which must be one of files."""
+        return embedded.files_of(self.source, ())
+
+    @property
+    def column(self) -> str:
+        """The column that holds the files, if the source is a table that is `indexed`."""
+        return self.source.column if isinstance(self.source, embedded.Embedded) else ""
+
+    def tensors(self, key: str, time_axis: int) -> tuple[Source, Column]:
+        """Returns a source whose records have an array under `key`, and the arrays' lengths."""
+        if "frames" in self.records.index.cells and not isinstance(self.source, Listing):
+            frames = self.records.index.column("frames")
+            return self.source, self.source.derive("frames", frames.digest, lambda: frames.values)
+        source = Tensors(self.listing, key, time_axis)
+        return source, source.frames()
+
     def part(self, source: Source, frames: Column, tokens: Column) -> Part:
         """Returns this source's part of the mix."""
         return Part(self.name, source, self.config.split, self.config.weight, frames, tokens)
 
+    def fixed_part(self, source: Source, tokens: int) -> Part:
+        """Returns its part of a mix in which all batches have one shape."""
+        return self.part(source, source.constant(1), source.constant(tokens))
 
-def open_sources(config: Config, measures: Measures) -> list[Opened]:
-    """Opens every source, those of weight 0 too. A folder of datasets gives one for each."""
+
+def open_sources(config: Config, measures: Measures | None) -> list[Opened]:
+    """Opens every source, those of weight 0 too. A folder of datasets gives one for each.
+
+    `measures` is for users' own Grain sources. None means that the plan needs nothing of them.
+    """
     files, opened = Files(config.cache), []
     for name, own in config.sources.items():
         own = dataclasses.replace(own, split=own.split or config.split)
         if own.source is not None:
-            opened.append(Opened(name, own, Custom(name, own, measures, files)))
+            if measures is None:
+                opened.append(Opened(name, own, Unindexed(name, own, files)))
+            else:
+                opened.append(Opened(name, own, Custom(name, own, measures, files)))
             continue
         inner = {f"{name}/{key}": value for key, value in layouts.datasets_in(own, files).items()}
         for full_name, dataset in (inner or {name: own}).items():
             opened.append(Opened(full_name, dataset, layouts.open_source(dataset, "", files)))
     return opened
+
+
+def commonest(parts: Sequence[Part], measure: Callable[[Record], _H]) -> _H:
+    """Returns what `measure` gives for most of a few early records, the same on every host.
+
+    This is how a recipe learns a shape that no index holds. They are of one shard, if they can be.
+    """
+    votes: collections.Counter[_H] = collections.Counter()
+    failure = " ".join(why_empty(part, {}) for part in parts[:5])
+    for part in parts:
+        for row in np.flatnonzero(part.frames.values[: 1 << 20])[:_TRIES].tolist():
+            try:
+                votes[measure(part.source.read(row))] += 1
+            except bad_records.FAULTS:
+                raise
+            except Exception as error:  # Training reports it, if the plan gets there.
+                failure = printable(f"The last tried, of {part.source.path}: {error}")
+            if votes and votes.most_common(1)[0][1] == _VOTES:
+                break
+        if votes:
+            return votes.most_common(1)[0][0]
+    raise DataError(f"There are no records to use. {failure}")

@@ -12,7 +12,6 @@ A batch of B rows, T frames and N tokens holds:
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,30 +22,29 @@ from input_pipeline.batching.fields import FRAMES, TOKENS, Field
 from input_pipeline.batching.parts import Bounds
 from input_pipeline.config.speech import SpeechConfig
 from input_pipeline.errors import ConfigError, printable
-from input_pipeline.formats import audio
-from input_pipeline.recipes import counting, speech_ids
+from input_pipeline.recipes import audio, counting, speech_ids
 from input_pipeline.recipes.recipe import Opened, Recipe, open_sources
 from input_pipeline.records import Record
-from input_pipeline.sources import layouts
-from input_pipeline.sources.audio import TOLERANCE_SECONDS, AudioCorpus
-from input_pipeline.sources.custom import Custom
+from input_pipeline.sources import columns, layouts
 from input_pipeline.sources.index import Column
-from input_pipeline.sources.mel_store import NUM_BINS, MelStore
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.mel_store import NUM_BINS
+from input_pipeline.sources.source import Indexed
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
-from input_pipeline.transforms.log_mel import PRESETS, LogMel
+from input_pipeline.transforms.log_mel import LogMelUnlessStored
 from input_pipeline.transforms.prior import AlignmentPrior
 from input_pipeline.transforms.speech_tokens import TokenizeSpeech, span_languages
 from input_pipeline.transforms.tokenizers import UserTokenizer, user_tokenizer
 
-_VOCOS = PRESETS["vocos"]
-_FRAME_RATE = _VOCOS.sample_rate / _VOCOS.hop
+_VOCOS = audio.Framing.of("vocos")
+_STORED = (audio.features_column("vocos"), "mel")
 
 
 def build(config: SpeechConfig) -> Recipe:
     """Opens mel stores, and audio corpora whose mels are then computed as they are read."""
-    opened = open_sources(config, {"frames": lambda record: len(record["mel"])})
+    measures = {"frames": lambda record: len(record["mel"])}
+    opened = [_indexed(own) for own in open_sources(config, measures)]
     tables = _tables(config, opened)
     tokenizer = user_tokenizer(config.tokenizer)
     tokenize = TokenizeSpeech(
@@ -56,19 +54,23 @@ def build(config: SpeechConfig) -> Recipe:
         tokenizer=tokenizer,
     )
 
-    parts, largest_id = [], 0
+    settings = audio.augmentation(config, config.augment)
+    parts, largest_id, has_audio = [], 0, False
     for own in (own for own in opened if own.config.weight):
         if tokenizer or config.code_switching:
-            tokens, largest = _count(own.source, tokenize, tokenizer, config.code_switching)
+            tokens, largest = _count(own.records, tokenize, tokenizer, config.code_switching)
             largest_id = max(largest_id, largest)
         else:
-            tokens = counting.count_bytes(own.source, extra=2)
-        parts.append(own.part(*_with_frames(own.source), tokens))
+            tokens = counting.count_bytes(own.records, extra=2)
+        if isinstance(own.source, Listing) and own.column not in _STORED:
+            parts += audio.parts_of(own, tokens, _VOCOS, settings)
+            has_audio = True
+        else:
+            why = f"source {own.name} holds mels, not audio"
+            audio.refuse_augmentation(settings, why, waveforms=True, masks=False)
+            parts.append(own.part(*own.tensors("mel", time_axis=0), tokens))
 
-    has_audio = any(isinstance(part.source, AudioCorpus) for part in parts)
-    frames = FRAMES._replace(
-        slack=math.ceil(TOLERANCE_SECONDS * _FRAME_RATE) + 1 if has_audio else 0
-    )
+    frames = FRAMES._replace(slack=_VOCOS.slack(settings) if has_audio else 0)
     prior = AlignmentPrior(
         scale=config.prior.scale, floor=config.prior.floor, trials=config.prior.trials
     )
@@ -77,7 +79,9 @@ def build(config: SpeechConfig) -> Recipe:
         parts=parts,
         bounds=Bounds(max_frames=config.max_frames, max_tokens=config.max_tokens, min_tokens=1),
         record_transforms=[
-            *[MelFromAudio()] * has_audio,
+            *audio.waveform_transforms(config, settings, _VOCOS.sample_rate),
+            *[LogMelUnlessStored("vocos")] * has_audio,
+            *audio.mask_transforms(settings, "mel"),
             tokenize,
             NumberSpeaker(tables["speakers"]),
         ],
@@ -91,19 +95,10 @@ def build(config: SpeechConfig) -> Recipe:
         info={
             "vocab_size": (tokenizer.vocab_size or largest_id + 1) if tokenizer else vocab_size,
             "num_mel_bins": NUM_BINS,
-            "frame_rate": _FRAME_RATE,
+            "frame_rate": _VOCOS.sample_rate / _VOCOS.hop,
             **tables,
         },
     )
-
-
-class MelFromAudio(grain.transforms.Map):
-    """Adds `mel` to a record that has a `waveform` instead."""
-
-    _log_mel = LogMel(preset="vocos")
-
-    def map(self, record: Record) -> Record:
-        return record if "mel" in record else self._log_mel.map(record)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,22 +111,20 @@ class NumberSpeaker(grain.transforms.Map):
         return {**record, "spk": self.speakers[record["spk"]]}
 
 
-def _with_frames(source: Source) -> tuple[Source, Column]:
-    if isinstance(source, MelStore | Custom):
-        frames = source.index.column("frames")
-        return source, source.derive("frames", frames.digest, lambda: frames.values)
-    corpus = AudioCorpus(source, _VOCOS.sample_rate)
-    seconds = corpus.seconds()
+def _indexed(own: Opened) -> Opened:
+    return own.indexed([*_STORED, *columns.AUDIO], "audio")
 
-    def compute() -> Any:
-        samples = audio.to_samples(seconds.values, _VOCOS.sample_rate)
-        return np.where(samples > 0, _VOCOS.num_frames(samples), 0)
 
-    return corpus, corpus.derive("frames", [seconds.digest, "vocos"], compute)
+def _whole(own: Opened) -> Indexed:
+    """Returns the records of all of a source's splits."""
+    if not own.source.splits:
+        return own.records
+    source = layouts.open_source(dataclasses.replace(own.config, split=""), "", own.source.files)
+    return _indexed(dataclasses.replace(own, source=source)).records
 
 
 def _count(
-    source: Source, tokenize: TokenizeSpeech, tokenizer: UserTokenizer | None, switching: bool
+    source: Indexed, tokenize: TokenizeSpeech, tokenizer: UserTokenizer | None, switching: bool
 ) -> tuple[Column, int]:
     def ids(row: int) -> Any:
         return tokenize.map({key: source.index.cells[key][row] for key in ("text", "lang")})["tok"]
@@ -140,8 +133,13 @@ def _count(
 
 
 def _tables(config: SpeechConfig, opened: Sequence[Opened]) -> dict[str, speech_ids.Table]:
-    speakers = {name for own in opened for name in own.source.index.names("spk")}
-    languages = {name for own in opened for name in own.source.index.names("lang")}
+    # An index keeps the names of all the splits that its reader saw.
+    seen = [
+        own.records if own.source.splits == own.records.index.facts["splits"] else _whole(own)
+        for own in opened
+    ]
+    speakers = {name for source in seen for name in source.index.names("spk")}
+    languages = {name for source in seen for name in source.index.names("lang")}
     spans = {own.name: _span_languages(own) if config.code_switching else [] for own in opened}
     files = Files(config.cache)
     tables = speech_ids.resolve(config.ids, speakers, languages.union(*spans.values()), files)
@@ -158,7 +156,7 @@ def _tables(config: SpeechConfig, opened: Sequence[Opened]) -> dict[str, speech_
 
 
 def _check_known(own: Opened, column: str, setting: str, table: speech_ids.Table) -> None:
-    index = own.source.index
+    index = own.records.index
     unknown = np.array([name not in table for name in index.names(column)], bool)
     if unknown.any() and (rows := np.flatnonzero(unknown[index.column(column).values])).size:
         record = index.row(int(rows[0]))
@@ -172,9 +170,7 @@ def _check_known(own: Opened, column: str, setting: str, table: speech_ids.Table
 
 def _span_languages(own: Opened) -> list[str]:
     """Returns the languages of the spans in all of a source's splits."""
-    whole = own.source
-    if whole.index.facts["splits"]:
-        whole = layouts.open_source(dataclasses.replace(own.config, split=""), "", whole.files)
+    whole = _whole(own)
 
     def build() -> Arrays:
         texts = whole.index.cells["text"]

@@ -1,31 +1,79 @@
 """Grain data sources and their indexes, with one file for each layout on disk."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from input_pipeline.config.common import CacheConfig, SourceConfig
+from input_pipeline.errors import ConfigError
+from input_pipeline.formats import images
+from input_pipeline.sources import columns as _columns
+from input_pipeline.sources import embedded, layouts
 from input_pipeline.sources.audio import AudioCorpus
-from input_pipeline.sources.layouts import open_source
+from input_pipeline.sources.mds import Mds
+from input_pipeline.sources.pictures import Pictures
 from input_pipeline.sources.source import Source
+from input_pipeline.sources.table import Selection
+from input_pipeline.sources.tensors import Tensors
 from input_pipeline.storage.files import Files
 
-__all__ = ["read_audio", "read_mels"]
+__all__ = ["read_audio", "read_codec", "read_images", "read_mds", "read_mels"]
 
-_Path = str | os.PathLike[str]
+_Data = str | os.PathLike[str] | SourceConfig
 
 
-def read_mels(path: _Path, *, split: str = "train", cache: CacheConfig | None = None) -> Source:
+def read_mels(data: _Data, *, split: str = "train", cache: CacheConfig | None = None) -> Source:
     """Opens a mel store as a Grain source of `id`, `mel`, `text`, `lang` and `spk`."""
-    return open_source(SourceConfig(path=os.fspath(path), format="mels"), split, Files(cache))
+    return _open(data, split, cache, "mels")
 
 
 def read_audio(
-    path: _Path,
-    *,
-    sample_rate: int,
-    split: str = "train",
-    format: str = "auto",
-    cache: CacheConfig | None = None,
+    data: _Data, *, sample_rate: int, split: str = "train", cache: CacheConfig | None = None
 ) -> Source:
     """Opens a corpus as a Grain source of `id`, `waveform`, `audio_path`, `text`, `lang`, `spk`."""
-    config = SourceConfig(path=os.fspath(path), format=format)
-    return AudioCorpus(open_source(config, split, Files(cache)), sample_rate)
+    listing = embedded.files_of(_open(data, split, cache), _columns.AUDIO, "audio")
+    return AudioCorpus(listing, sample_rate)
+
+
+def read_codec(data: _Data, *, split: str = "train", cache: CacheConfig | None = None) -> Source:
+    """Opens embeddings as a Grain source of `id`, `codec_emb`, `text`, `lang` and `spk`."""
+    return Tensors(embedded.files_of(_open(data, split, cache), _columns.CODEC), "codec_emb", -1)
+
+
+def read_images(data: _Data, *, split: str = "train", cache: CacheConfig | None = None) -> Source:
+    """Opens pictures as a Grain source of `id`, `path`, `text`, and `image`, still encoded."""
+    return Pictures(_open(data, split, cache))
+
+
+def read_mds(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
+    allow_pickle: bool = False,
+    split: str = "train",
+    cache: CacheConfig | None = None,
+) -> Source:
+    """Opens any MDS dataset as a Grain source of dicts, with images decoded to arrays.
+
+    Args:
+        path: Its folder or URL.
+        columns: The columns to decode; by default, all.
+        decoders: Functions of a value's bytes, by the name of its encoding.
+        allow_pickle: Whether to load `pkl` columns, which lets the dataset run any code.
+        split: Used if the folder holds a dataset for each split.
+        cache: For shards that are downloaded or unpacked.
+    """
+    config = SourceConfig(
+        path=os.fspath(path), decoders=dict(decoders or {}), allow_pickle=allow_pickle
+    )
+    table = Mds(layouts.place_of(config, split, Files(cache)), images.decode_stored)
+    return table if columns is None else Selection(table, columns)
+
+
+def _open(data: _Data, split: str, cache: CacheConfig | None, format: str = "auto") -> Source:
+    if not isinstance(data, SourceConfig):
+        data = SourceConfig(path=os.fspath(data), format=format)
+    if not data.path:
+        raise ConfigError("The SourceConfig has no path. Give it one.")
+    return layouts.open_source(data, split, Files(cache))

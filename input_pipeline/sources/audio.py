@@ -1,107 +1,89 @@
 """Waveforms from the files of a speech corpus."""
 
-import concurrent.futures
-import logging
 import math
 from typing import Any
 
 import numpy as np
 
-from input_pipeline import activity, progress
-from input_pipeline.config.common import usable_cores
-from input_pipeline.errors import DataError, StorageError, printable
+from input_pipeline import activity
+from input_pipeline.errors import DataError
 from input_pipeline.formats import audio
 from input_pipeline.records import Array, Record
+from input_pipeline.sources.embedded import Embedded
 from input_pipeline.sources.index import Column
-from input_pipeline.sources.source import Source
-from input_pipeline.storage.arrays import Arrays, digest
-
-_logger = logging.getLogger(__name__)
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.measuring import measured
+from input_pipeline.sources.source import View
 
 TOLERANCE_SECONDS = 0.25
 """Declared durations are rounded, and MP3 headers are approximate. Further off is a bad record."""
 
-_HEADERS_PER_TASK = 64
-_RECHECKED = 64
 
-
-class AudioCorpus(Source):
+class AudioCorpus(View):
     """Records of `id`, `text`, `lang`, `spk`, `audio_path`, and a mono float32 `waveform`."""
 
-    def __init__(self, listing: Source, sample_rate: int) -> None:
-        super().__init__(listing.path, listing.index, listing.files)
-        self.sample_rate = sample_rate
-        self._durations: Arrays | None = None
+    def __init__(self, listing: Listing, sample_rate: int) -> None:
+        super().__init__(listing)
+        self.listing, self.sample_rate = listing, sample_rate
+        self._seconds: Column | None = None
 
     def read(self, row: int) -> Record:
-        entry = self.index.row(row)
-        path, start, seconds = entry["path"], entry["start"], entry["seconds"]
+        record = self.listing.labels(row)
+        record["audio_path"] = self.audio_path(row)
+        record["waveform"] = waveform = self.decode(row, self.sample_rate)
+        cells, seconds = self.listing.index.cells, len(waveform) / self.sample_rate
+        planned = cells["seconds"][row] if self._seconds is None else self._seconds.values[row]
+        if abs(seconds - planned) > TOLERANCE_SECONDS:
+            raise DataError(
+                f"it decodes to {seconds:.2f} s, but is listed with {planned:.2f} s. "
+                "Replace the file, or correct and save the manifest."
+            )
+        return record
+
+    def decode(self, row: int, sample_rate: int) -> Array:
+        """Returns a record's waveform, whatever its length."""
+        cells, file = self.listing.index.cells, self.file(row)
+        start, seconds, channel = (cells[name][row] for name in ("start", "seconds", "channel"))
         activity.current.board[activity.STAGE] = activity.DECODE
         whole = math.isnan(start)
-        waveform = audio.decode(
-            path,
-            path,
-            sample_rate=self.sample_rate,
+        return audio.decode(
+            file,
+            self.audio_path(row),
+            sample_rate=sample_rate,
             start=0.0 if whole else start,
             duration=None if whole or math.isnan(seconds) else seconds,
+            channel=None if math.isnan(channel) else int(channel),
         )
-        planned = seconds if self._durations is None else self._durations["seconds"][row]
-        if abs(len(waveform) / self.sample_rate - planned) > TOLERANCE_SECONDS:
-            raise DataError(
-                f"it decodes to {len(waveform) / self.sample_rate:.2f} s, but is listed with "
-                f"{planned:.2f} s. Replace the file, or correct and save the manifest."
-            )
-        labels = {name: entry[name] for name in ("id", "text", "lang", "spk")}
-        return {**labels, "audio_path": path, "waveform": waveform}
+
+    def file(self, row: int) -> str | bytes | memoryview:
+        """Returns the path or the bytes of the file that a record is, or is a part of."""
+        file = self.listing.content(row)
+        if not isinstance(file, str | bytes | memoryview):
+            raise DataError(f"its audio is {type(file).__name__}, not a file. Store it as FLAC.")
+        return file
+
+    def audio_path(self, row: int) -> str:
+        """Returns the path of a record's file, or `SHARD#ID` for audio that lies in a shard."""
+        cells = self.listing.index.cells
+        path: str = cells["path"][row]
+        return f"{path}#{cells['id'][row]}" if isinstance(self.listing, Embedded) else path
 
     def describe(self, row: int) -> dict[str, Any]:
         known = super().describe(row)
-        if self._durations is not None:
-            known["seconds"] = float(self._durations["seconds"][row])
-        return {name: value for name, value in known.items() if value == value}  # NaN is unknown.
+        if self._seconds is not None:
+            known["seconds"] = float(self._seconds.values[row])
+        return known
 
     def seconds(self) -> Column:
         """Returns each record's duration, 0 if its header is unreadable. Headers are read once."""
-        key: list[Any] = [self.index.column(name).digest for name in ("path", "start", "seconds")]
-        key.append(self.index.arrays.path)  # Saving the manifest anew reads the headers anew.
-        durations = self.files.derive("durations", key, self._read_headers)
-        # A file that was unreadable may have been mended since.
-        while any(
-            self._header_seconds(row)[0] for row in durations["failed"][:_RECHECKED].tolist()
-        ):
-            key.append(durations.facts["digest"])
-            durations = self.files.derive("durations", key, self._read_headers)
-        if len(durations["failed"]):
-            cause = self._header_seconds(int(durations["failed"][0]))[1]
-            count = len(durations["failed"])
-            _logger.warning("Left out %d unreadable files. The first: %s", count, printable(cause))
-        self._durations = durations
-        return Column(durations["seconds"], durations.facts["digest"])
+        stated = self.listing.index.column("seconds").values
+        self._seconds = measured(self.listing, "durations", stated, self._header_seconds)
+        return self._seconds
 
-    def _read_headers(self) -> Arrays:
-        seconds = self.index.column("seconds").values.copy()
-        unknown = np.flatnonzero(np.isnan(seconds))
-        tasks = np.split(unknown, range(_HEADERS_PER_TASK, len(unknown), _HEADERS_PER_TASK))
-
-        def read(rows: Array) -> None:
-            seconds[rows] = [self._header_seconds(row)[0] for row in rows.tolist()]
-
-        pool = concurrent.futures.ThreadPoolExecutor(2 * usable_cores())
-        try:
-            for _ in progress.track(pool.map(read, tasks), "Reading audio headers", len(tasks)):
-                pass
-        finally:
-            pool.shutdown(cancel_futures=True)
-        failed = unknown[seconds[unknown] == 0]
-        return Arrays({"seconds": seconds, "failed": failed}, {"digest": digest(seconds)})
-
-    def _header_seconds(self, row: int) -> tuple[float, str]:
-        path, start = self.index.cells["path"][row], self.index.cells["start"][row]
-        try:
-            header = audio.read_header(path, path)
-        except StorageError:
-            raise
-        except DataError as error:
-            return 0.0, str(error)
-        seconds = header.samples / header.sample_rate - (0 if math.isnan(start) else start)
-        return max(seconds, 0.0), f"{path}: it holds no audio."
+    def _header_seconds(self, row: int) -> float:
+        path, start = self.audio_path(row), self.listing.index.cells["start"][row]
+        header = audio.read_header(self.file(row), path)
+        seconds: float = header.samples / header.sample_rate - np.nan_to_num(start)
+        if seconds <= 0:
+            raise DataError(f"{path}: it holds no audio.")
+        return seconds

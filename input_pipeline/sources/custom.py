@@ -10,7 +10,8 @@ from input_pipeline.config.common import SourceConfig
 from input_pipeline.errors import ConfigError
 from input_pipeline.records import Record
 from input_pipeline.sources.index import Index, Kind, build_index
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.source import Indexed, Source
+from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files
 
 _logger = logging.getLogger(__name__)
@@ -21,14 +22,36 @@ Measures = Mapping[str, Callable[[Record], float]]
 _LABELS = {"text": Kind.TEXT, "lang": Kind.NAME, "spk": Kind.NAME}
 
 
-class Custom(Source):
+class Unindexed(Source):
+    """The source's records as they are, for a plan that needs only their number."""
+
+    def __init__(self, name: str, config: SourceConfig, files: Files) -> None:
+        super().__init__(f"config.sources.{name}", files)
+        self._source = config.source
+        if not (hasattr(self._source, "__len__") and hasattr(self._source, "__getitem__")):
+            raise ConfigError(f"{self.path}.source needs __len__ and __getitem__, as in Grain.")
+        self._size = len(self._source)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, row: int) -> Record:
+        return dict(self._source[row])
+
+    @property
+    def identity(self) -> str:
+        return digest(self._size)
+
+    def describe(self, row: int) -> dict[str, Any]:
+        return {"id": str(row), "path": self.path}
+
+
+class Custom(Indexed):
     """The source's records, with `id`, `text`, `lang` and `spk` as the index has them."""
 
     def __init__(self, name: str, config: SourceConfig, measures: Measures, files: Files) -> None:
-        self._source, where = config.source, f"config.sources.{name}"
-        if not (hasattr(self._source, "__len__") and hasattr(self._source, "__getitem__")):
-            raise ConfigError(f"{where}.source needs __len__ and __getitem__, as in Grain.")
-        size = len(self._source)
+        checked = Unindexed(name, config, files)
+        self._source, where, size = config.source, checked.path, len(checked)
         kinds = {"id": Kind.TEXT, **_LABELS, **dict.fromkeys(measures, Kind.FLOAT)}
         for column, values in config.index.items():
             if column not in kinds:

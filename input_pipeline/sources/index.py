@@ -18,6 +18,7 @@ _CHUNK_ROWS = 8192
 class Kind(enum.StrEnum):
     """How a column is stored. A NAME is one of a few strings, such as a speaker."""
 
+    FLAG = "b"
     INT = "q"
     FLOAT = "d"
     TEXT = "text"
@@ -26,10 +27,22 @@ class Kind(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A number for each record, with a hash of them all."""
+    """A number for each record, with a hash of them all.
+
+    Attributes:
+        origin: The file, if any, whose `values` these are. The column then pickles as its path.
+    """
 
     values: Array
     digest: str
+    origin: Arrays | None = None
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Column":
+        return cls(arrays["values"], arrays.facts["digest"], arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Column.of, (self.origin,)) if self.origin else (Column, (self.values, self.digest))
 
 
 class _Texts:

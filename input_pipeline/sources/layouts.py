@@ -3,27 +3,32 @@
 import dataclasses
 import logging
 import os
+import re
 
 from input_pipeline.config.common import SourceConfig
-from input_pipeline.config.section import suggest
+from input_pipeline.config.section import suggest, validated
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.sources import ljspeech, manifest, mel_store
+from input_pipeline.sources import ljspeech, manifest, mds, mel_store
 from input_pipeline.sources.source import Layout, Place, Source
 from input_pipeline.storage.files import Files, absolute
+from input_pipeline.storage.remote import RefusedError, is_remote, is_web
 
 _logger = logging.getLogger(__name__)
 
 LAYOUTS = [
     mel_store.LAYOUT,
+    mds.LAYOUT,
     ljspeech.LAYOUT,
     manifest.LAYOUT,
 ]
 """In the order in which they are tried."""
 
+_PATTERN = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}|\*")
+
 
 def open_source(config: SourceConfig, split: str, files: Files) -> Source:
     """Opens the one dataset at `config.path`. `split` serves if the config names none."""
-    place = _place(config, config.split or split, files)
+    place = place_of(config, config.split or split, files)
     layout = _detect(place)
     if layout is None:
         raise _unknown(place)
@@ -32,7 +37,7 @@ def open_source(config: SourceConfig, split: str, files: Files) -> Source:
 
 def datasets_in(config: SourceConfig, files: Files) -> dict[str, SourceConfig]:
     """Returns the datasets in a folder of them by name, or nothing if the path is itself one."""
-    place = _place(config, "", files)
+    place = place_of(config, "", files)
     _detect(place)  # Refuses an unknown format.
     if _detect(dataclasses.replace(place, config=_auto(config))):
         return {}
@@ -40,7 +45,7 @@ def datasets_in(config: SourceConfig, files: Files) -> dict[str, SourceConfig]:
     for name, is_folder in (place.names or {}).items():
         if is_folder:
             inner = dataclasses.replace(config, path=os.path.join(place.path, name))
-            if _detect(_place(_auto(inner), "", files)):
+            if _detect(place_of(_auto(inner), "", files)):
                 found[name] = inner
             else:
                 others.append(name)
@@ -55,10 +60,25 @@ def _auto(config: SourceConfig) -> SourceConfig:
     return dataclasses.replace(config, format="auto")
 
 
-def _place(config: SourceConfig, split: str, files: Files) -> Place:
-    path = absolute(config.path)
-    names = files.names(path) if files.require(path).is_folder else None
+def place_of(config: SourceConfig, split: str, files: Files) -> Place:
+    """Looks at what is at `config.path`, which must exist unless it is a pattern of names."""
+    config = validated(config, "source")
+    path, names = absolute(config.path), None
+    if _PATTERN.search(path) and (is_remote(path) or not os.path.exists(path)):
+        return Place(path, None, config, split, files)
+    if is_web(path) and "?" not in path:
+        markers = dict.fromkeys(marker for layout in LAYOUTS for marker in layout.markers)
+        names = {name: False for name in markers if _is_served(f"{path}/{name}", files)} or None
+    if names is None and files.require(path).is_folder:
+        names = files.names(path)
     return Place(path, names, config, split, files)
+
+
+def _is_served(url: str, files: Files) -> bool:
+    try:
+        return files.stat(url) is not None
+    except RefusedError:  # A bucket that may not be listed says this of what it does not hold.
+        return False
 
 
 def _detect(place: Place) -> Layout | None:

@@ -5,13 +5,22 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from input_pipeline.records import Record
+from input_pipeline.errors import DataError
+from input_pipeline.formats.containers import escapes
+from input_pipeline.records import Array, Record
 from input_pipeline.sources.index import Kind
-from input_pipeline.sources.source import Place, Source
+from input_pipeline.sources.source import Indexed, Place
+from input_pipeline.storage import local
+from input_pipeline.storage.links import Links
+from input_pipeline.storage.objects import Entry
+from input_pipeline.storage.remote import is_remote, is_web
+from input_pipeline.storage.stored import Stored
+
+_SAMPLED_PATHS = 64
 
 
 class Row(NamedTuple):
-    """A file, or a part of one, and its text. NaN is an unknown duration."""
+    """A file, or a part of one, and its text. NaN is unknown."""
 
     split: str
     id: str
@@ -22,6 +31,12 @@ class Row(NamedTuple):
     seconds: float = math.nan
     start: float = math.nan
     """Where a segment begins, in seconds. NaN means that the record is the whole file."""
+    channel: float = math.nan
+    """The channel to take, from 0. NaN means the mean of all."""
+    frames: float = math.nan
+    """The length of the tensor in the file."""
+    link: bool = False
+    """Whether `path` is from a list of web links, so that it is never opened as a file."""
 
 
 _COLUMNS = {
@@ -32,37 +47,91 @@ _COLUMNS = {
     "spk": Kind.NAME,
     "seconds": Kind.FLOAT,
     "start": Kind.FLOAT,
+    "channel": Kind.FLOAT,
+    "frames": Kind.FLOAT,
+    "link": Kind.FLAG,
 }
 
 
-class Listing(Source):
-    """Records that are the index's rows: the files that they name are not opened."""
+class Listing(Indexed):
+    """Records that are the index's rows. `content` gives the file that a row names."""
 
     def __init__(
         self,
         place: Place,
-        inputs: Sequence[str],
+        inputs: Sequence[str | Entry],
         rows: Callable[[], Iterable[Row]],
         settings: Any = None,
     ) -> None:
-        lang, speaker = place.config.lang, place.config.spk
+        """Indexes `rows`, or opens that index if the `inputs` and the JSON `settings` are as then.
 
-        def completed() -> Iterable[Row]:
-            for row in rows():
-                yield row._replace(
-                    lang=lang or row.lang or "und", spk=speaker or row.spk or "unknown"
-                )
+        `rows` gives all splits, or at least those that `place` wants.
+        """
+        config = place.config
 
-        index = place.index(inputs, _COLUMNS, completed, [lang, speaker, settings])
+        def completed() -> Iterable[tuple[Any, ...]]:
+            for split, name, path, text, lang, speaker, *rest in rows():
+                lang, speaker = config.lang or lang or "und", config.spk or speaker or "unknown"
+                yield split, name, path, config.case.apply(text), lang, speaker, *rest
+
+        own = [config.lang, config.spk, config.case, config.subset]
+        own += [config.text_key, config.file_key, config.root]
+        index = place.index(inputs, _COLUMNS, completed, [own, settings])
         super().__init__(place.path, index, place.files)
+        self._links = Links(place.files.cache, config.links)
+        sample = range(0, len(self), len(self) // _SAMPLED_PATHS + 1)
+        self.uses_cache = any(is_remote(index.cells["path"][row]) for row in sample)
 
     def read(self, row: int) -> Record:
-        return self.index.row(row)
+        return self.describe(row)
+
+    def describe(self, row: int) -> dict[str, Any]:
+        known = self.index.row(row)
+        return {key: value for key, value in known.items() if value == value and key != "link"}
+
+    def labels(self, row: int) -> Record:
+        """Returns a record's `id`, `text`, `lang` and `spk`."""
+        cells = self.index.cells
+        return {name: cells[name][row] for name in ("id", "text", "lang", "spk")}
+
+    def content(self, row: int) -> str | bytes | memoryview | Array:
+        """Returns a record's file: its path if that is local, and else what it holds."""
+        stored = self.piece(row)
+        return str(self.index.cells["path"][row]) if stored is None else stored.read()
+
+    def data(self, row: int) -> bytes | memoryview | Array:
+        """Returns what a record's file holds."""
+        content = self.content(row)
+        return local.read(content) if isinstance(content, str) else content
+
+    def piece(self, number: int) -> Stored | None:
+        path = self.index.cells["path"][number]
+        if self.index.cells["link"][number]:
+            return self._links.stored(path)
+        return self.files.stored(self.files.require(path)) if is_remote(path) else None
 
 
-def locate(path: str, folder: str) -> str:
-    """Resolves a path in a manifest: against the working directory, then the manifest's folder."""
+def locate(path: str, folder: str, where: str = "") -> str:
+    """Resolves a path in a manifest: against the working directory, then the manifest's `folder`.
+
+    A remote manifest may be a stranger's, so it may name only files below its folder, or objects
+    in buckets. `where` names the line for that error.
+    """
+    if is_remote(path):
+        return path
+    if is_remote(folder):
+        if escapes(path):
+            raise DataError(
+                f"{where or folder}: {path!r:.80} is refused, as it is not inside the remote "
+                "dataset's folder. Use paths relative to that folder."
+            )
+        return os.path.join(folder, os.path.normpath(path))
     path = os.path.expanduser(path)
     if os.path.isabs(path):
         return path
     return os.path.abspath(path if os.path.exists(path) else os.path.join(folder, path))
+
+
+def is_link(path: str, folder: str) -> bool:
+    """Whether a located `path` is a link to the web, rather than a file of the dataset's server."""
+    return is_web(path) and not path.startswith(f"{folder}/")

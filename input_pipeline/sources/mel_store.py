@@ -4,13 +4,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from input_pipeline.errors import DataError, StorageError
 from input_pipeline.formats import text
 from input_pipeline.records import Array, Record
 from input_pipeline.sources.entry import Entry, with_splits
 from input_pipeline.sources.index import Kind
-from input_pipeline.sources.source import Layout, Place, Source
+from input_pipeline.sources.source import Indexed, Layout, Place
 from input_pipeline.storage import local
+from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.stored import Stored
 
 MELS, META = "mels.f16", "meta.jsonl"
 NUM_BINS = 100
@@ -27,7 +31,7 @@ _COLUMNS = {
 }
 
 
-class MelStore(Source):
+class MelStore(Indexed):
     """Records of `id`, `text`, `lang`, `spk`, and `mel`: a read-only float16 [frames, 100] view."""
 
     def __init__(self, place: Place) -> None:
@@ -38,26 +42,32 @@ class MelStore(Source):
                     f"{path} is missing. A mel store has both {META} and {MELS}. "
                     "Was the folder copied in full?"
                 )
-        self._size = place.files.require(self._mels_path).size
+        self._entry = place.files.require(self._mels_path)
+        self._size = self._entry.size
         index = place.index(
             [meta],
             _COLUMNS,
             lambda: _rows(place, meta, self._size),
-            [self._size, place.config.lang, place.config.spk],
+            [self._size, place.config.lang, place.config.spk, place.config.case],
         )
         super().__init__(place.path, index, place.files)
         self._mels: Array | None = None
+        self.uses_cache = is_remote(place.path)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mels": None}
 
     def read(self, row: int) -> Record:
         cells = self.index.cells
-        mels = self._map() if self._mels is None else self._mels
-        start = cells["offset"][row]
+        if stored := self.uses_cache and self.piece(row):
+            mel = np.frombuffer(stored.read(), DTYPE).reshape(-1, NUM_BINS)
+        else:
+            start = cells["offset"][row]
+            mels = self._map() if self._mels is None else self._mels
+            mel = mels[start : start + cells["frames"][row]]
         return {
             "id": cells["id"][row],
-            "mel": mels[start : start + cells["frames"][row]],
+            "mel": mel,
             "text": cells["text"][row],
             "lang": cells["lang"][row],
             "spk": cells["spk"][row],
@@ -65,6 +75,12 @@ class MelStore(Source):
 
     def describe(self, row: int) -> dict[str, Any]:
         return {**super().describe(row), "path": self._mels_path}
+
+    def piece(self, number: int) -> Stored | None:
+        if not self.uses_cache:
+            return None
+        start, size = (self.index.cells[key][number] * _FRAME_BYTES for key in ("offset", "frames"))
+        return self.files.stored_range(self._entry, start, start + size)
 
     def _map(self) -> Array:
         data = local.map_file(self._mels_path)
@@ -87,7 +103,7 @@ def _rows(place: Place, meta: str, size: int) -> Iterator[tuple[Any, ...]]:
                 )
             lang = config.lang or entry.text("lang", default="und")
             speaker = config.spk or entry.text("spk", default="unknown")
-            yield split, name, offset, frames, entry.text("text"), lang, speaker
+            yield split, name, offset, frames, config.case.apply(entry.text("text")), lang, speaker
     if size % _FRAME_BYTES:
         raise DataError(
             f"{place.path}/{MELS}: {size} bytes are not a whole number of frames of {NUM_BINS} "
@@ -100,4 +116,5 @@ LAYOUT = Layout(
     looks_for=f"{META} and {MELS}",
     matches=lambda place: bool({META, MELS} & set(place.names or ())),
     open=MelStore,
+    markers=(META, MELS),
 )

@@ -13,19 +13,30 @@ from input_pipeline.records import Array, Record
 from input_pipeline.sources.index import Column, Index, Kind, build_index
 from input_pipeline.storage.arrays import Arrays, digest
 from input_pipeline.storage.files import Files
+from input_pipeline.storage.objects import Entry
+from input_pipeline.storage.stored import Stored
 
-_READERS_VERSION = 1
+READERS_VERSION = 1
 """Part of every cached index's key. Raise it when a reader would index the same files otherwise."""
 
 
 class Source(abc.ABC):
-    """A Grain `RandomAccessDataSource` with an index. Thread-safe; pickles as paths."""
+    """A Grain `RandomAccessDataSource` that can name its records. Thread-safe; pickles as paths.
 
-    def __init__(self, path: str, index: Index, files: Files) -> None:
-        self.path, self.index, self.files = path, index, files
+    Attributes:
+        splits: All the splits that the dataset has; none if it is used whole.
+        shard_starts: If records lie in shards, the first row of each, and then the total.
+        uses_cache: Whether records come through the cache, so that fetching ahead pays.
+    """
 
-    def __len__(self) -> int:
-        return len(self.index)
+    shard_starts: Array | None = None
+    uses_cache = False
+
+    def __init__(self, path: str, files: Files, splits: Sequence[str] = ()) -> None:
+        self.path, self.files, self.splits = path, files, list(splits)
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
 
     def __getitem__(self, row: int) -> Record:
         size = len(self)
@@ -42,13 +53,25 @@ class Source(abc.ABC):
         """Returns the record at 0 <= row < len(self)."""
 
     @property
+    @abc.abstractmethod
     def identity(self) -> str:
         """A hash of which records these are, which stays the same when the data moves."""
-        return self.index.column("id").digest
 
+    @abc.abstractmethod
     def describe(self, row: int) -> dict[str, Any]:
         """Returns a record's `id`, its `path` and what else the index knows. Reads no data."""
-        return {"path": self.path, **self.index.row(row)}
+
+    def pieces(self, rows: Array) -> Array:
+        """Numbers what must be fetched for each of `rows`: its shard, or by default itself."""
+        return rows
+
+    def piece(self, number: int) -> Stored | None:
+        """Returns one of those, if it goes through the cache. This may ask for its version."""
+        return None
+
+    def shard_bytes(self) -> int:
+        """Estimates the cache that all shards take. 0 unless whole shards go through it."""
+        return 0
 
     def derive(self, name: str, key: Any, compute: Callable[[], Array]) -> Column:
         """Returns whole numbers computed from the index, once for each JSON `key`."""
@@ -57,8 +80,56 @@ class Source(abc.ABC):
             values = np.minimum(compute(), 2**31 - 1).astype(np.int32)
             return Arrays({"values": values}, {"digest": digest(values)})
 
-        arrays = self.files.derive(name, key, build)
-        return Column(arrays["values"], arrays.facts["digest"])
+        return Column.of(self.files.derive(name, key, build))
+
+    def constant(self, value: int) -> Column:
+        """Returns the same length for every record, in no memory."""
+        return Column(np.broadcast_to(np.int32(value), len(self)), digest(value, len(self)))
+
+
+class Indexed(Source):
+    """A source whose index has a row for each record, with an `id` and a `text`."""
+
+    def __init__(self, path: str, index: Index, files: Files) -> None:
+        super().__init__(path, files, index.facts["splits"])
+        self.index = index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def identity(self) -> str:
+        return self.index.column("id").digest
+
+    def describe(self, row: int) -> dict[str, Any]:
+        return {"path": self.path, **self.index.row(row)}
+
+
+class View(Source):
+    """Another source's records, read in another way."""
+
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner.path, inner.files, inner.splits)
+        self.inner, self.shard_starts, self.uses_cache = inner, inner.shard_starts, inner.uses_cache
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    @property
+    def identity(self) -> str:
+        return self.inner.identity
+
+    def describe(self, row: int) -> dict[str, Any]:
+        return self.inner.describe(row)
+
+    def pieces(self, rows: Array) -> Array:
+        return self.inner.pieces(rows)
+
+    def piece(self, number: int) -> Stored | None:
+        return self.inner.piece(number)
+
+    def shard_bytes(self) -> int:
+        return self.inner.shard_bytes()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +138,30 @@ class Place:
 
     path: str
     names: Mapping[str, bool] | None
-    """What is in the folder, and whether each is a folder too. None if `path` is a file."""
+    """What is in the folder, and whether each is a folder too. None for a file or a pattern.
+
+    A plain web server cannot list, so there it holds the layouts' markers that were found.
+    """
     config: SourceConfig
     split: str
+    """The split to read; "a+b" joins two, and "" is all."""
     files: Files
+
+    def wants(self, split: str) -> bool:
+        """Whether records of `split` are to be read. Those of no split always are."""
+        return not split or not self.split or split in self.split.split("+")
 
     def index(
         self,
-        inputs: Sequence[str],
+        inputs: Sequence[str | Entry],
         kinds: Mapping[str, Kind],
         rows: Callable[[], Iterable[Sequence[Any]]],
         settings: Any = None,
     ) -> Index:
         """Returns the index of `rows` (see `build_index`), cached until an input file changes."""
-        entries = [dataclasses.astuple(self.files.require(path)) for path in inputs]
-        key = [_READERS_VERSION, self.path, entries, kinds, self.split, settings]
+        entries = [self.files.require(own) if isinstance(own, str) else own for own in inputs]
+        versions = [(entry.path, entry.size, entry.version) for entry in entries]
+        key = [READERS_VERSION, self.path, versions, kinds, self.split, settings]
 
         def build() -> Arrays:
             return build_index(kinds, progress.track(rows(), f"Indexing {self.path}"), self.split)
@@ -91,9 +171,16 @@ class Place:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """One way that datasets lie on disk."""
+    """One way that datasets lie on disk.
+
+    Attributes:
+        name: What `format` calls it.
+        looks_for: What `matches` looks for, in words.
+        markers: The files in its folder to ask a web server for.
+    """
 
     name: str
     looks_for: str
     matches: Callable[[Place], bool]
     open: Callable[[Place], Source]
+    markers: tuple[str, ...] = ()

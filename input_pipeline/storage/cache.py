@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from input_pipeline.errors import ConfigError, StorageError
+from input_pipeline.storage import local
 from input_pipeline.storage.ledger import Ledger, Row, open_ledger
 
 Fill = Callable[[BinaryIO], None]
@@ -29,7 +30,6 @@ _NAME_PATTERN = "[0-9a-f]" * 32
 _TOUCH_INTERVAL_NS = 100_000_000
 _RECLAIM_INTERVAL_S = 1.0
 _ROOM_POLL_S = 0.02
-_RELEASED = 0  # As a time of last use, this sorts before every real one.
 
 
 class DiskCache:
@@ -48,62 +48,63 @@ class DiskCache:
     def __reduce__(self) -> tuple[type["DiskCache"], tuple[str, int]]:
         return DiskCache, (self.folder, self.limit)
 
-    def read(
-        self, key: str, size: int, fill: Fill, start: int = 0, stop: int | None = None
-    ) -> bytes:
-        """Returns bytes `start` to `stop` of an entry, clipped to its end, filling it on a miss.
+    @contextlib.contextmanager
+    def open(self, key: str, size: int | None, fill: Fill) -> Iterator[int]:
+        """Lends a descriptor of an entry, filling the entry on a miss.
 
         Args:
             key: Names the content: what changes the bytes must change the key.
-            size: The size of the whole entry.
+            size: The size of the whole entry. If None, it is gathered in memory first.
             fill: Writes the whole entry to the file given. One caller runs it and the others
-                wait. Its errors pass through and leave nothing behind. It must not use this
-                cache, which might then wait for room that only its own caller can free.
+                wait. Its errors pass through and leave nothing behind. It must not fill another
+                entry, which might then wait for room that only its own caller can free.
 
         Raises:
             ConfigError: The entry is larger than the limit.
             StorageError: The disk is full or failed, or `fill` wrote another size.
         """
-        name = _name(key)
-        stop = size if stop is None else min(stop, size)
+        file = self._acquire(key, size, fill, _TOUCH_INTERVAL_NS)
         try:
-            file = self._open(name, size, _TOUCH_INTERVAL_NS)
-            if file is None:
-                file = self._miss(key, name, size, fill)
-            try:
-                data = os.pread(file, max(stop - start, 0), start)
-                while (done := start + len(data)) < stop:  # One call gives at most 2 GB.
-                    if not (more := os.pread(file, stop - done, done)):
-                        raise OSError(errno.EIO, "an entry shrank while it was read")
-                    data += more
-                return data
-            finally:
-                os.close(file)
-        except (OSError, sqlite3.Error) as error:
-            raise self._explain(error) from None
+            yield file
+        finally:
+            os.close(file)
 
-    def ensure(self, key: str, size: int, fill: Fill) -> None:
-        """Fills an entry if it is missing, as `read` does, and counts as a use of it."""
-        name = _name(key)
+    def read(
+        self, key: str, size: int | None, fill: Fill, start: int = 0, stop: int | None = None
+    ) -> bytes:
+        """Returns bytes `start` to `stop` of an entry, clipped to its end. See `open`."""
+        file = self._acquire(key, size, fill, _TOUCH_INTERVAL_NS)
         try:
-            file = self._open(name, size, 0)
-            os.close(self._miss(key, name, size, fill) if file is None else file)
-        except (OSError, sqlite3.Error) as error:
+            size = os.fstat(file).st_size if size is None else size
+            return local.read_exactly(file, start, size if stop is None else min(stop, size))
+        except OSError as error:
             raise self._explain(error) from None
+        finally:
+            os.close(file)
+
+    def ensure(self, key: str, size: int | None, fill: Fill) -> None:
+        """Fills an entry if it is missing, as `open` does, and counts as a use of it."""
+        os.close(self._acquire(key, size, fill, 0))
+
+    def touch(self, key: str) -> bool:
+        """Counts as a use of an entry, if it is present. Returns whether it is."""
+        try:
+            file = self._open(_name(key), None, 0)
+        except OSError:
+            return False
+        if file is not None:
+            os.close(file)
+        return file is not None
 
     def contains(self, key: str) -> bool:
         """Returns whether an entry is finished and present right now. This is not a use."""
         return os.path.exists(self._entry(_name(key)))
 
-    def release(self, key: str) -> None:
-        """Makes an entry the first to be evicted, until it is used again. It may be absent."""
+    def _acquire(self, key: str, size: int | None, fill: Fill, touch_after_ns: int) -> int:
         name = _name(key)
         try:
-            # Only a hint, so an entry that is gone or belongs to another user is left alone.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                os.utime(self._entry(name), ns=(_RELEASED, _RELEASED))
-                with open_ledger(self.folder, self._scan) as ledger:
-                    ledger.set_used(name, _RELEASED)
+            file = self._open(name, size, touch_after_ns)
+            return self._miss(key, name, size, fill) if file is None else file
         except (OSError, sqlite3.Error) as error:
             raise self._explain(error) from None
 
@@ -113,27 +114,23 @@ class DiskCache:
     def _filling(self, name: str) -> str:
         return f"{self.folder}/filling/{name}"
 
-    def _open(self, name: str, size: int, touch_after_ns: int) -> int | None:
+    def _open(self, name: str, size: int | None, touch_after_ns: int) -> int | None:
         """Returns a descriptor, which outlives any eviction, or None on a miss."""
         try:
             file = os.open(self._entry(name), os.O_RDONLY)
         except FileNotFoundError:
             return None
         status = os.fstat(file)
-        if status.st_size != size:  # Cut short by a power failure.
+        # A power failure can cut an entry short, most often to nothing.
+        if not status.st_size if size is None else status.st_size != size:
             os.close(file)
             return None
         if abs(time.time_ns() - status.st_mtime_ns) >= touch_after_ns:
             _touch(file)
         return file
 
-    def _miss(self, key: str, name: str, size: int, fill: Fill) -> int:
+    def _miss(self, key: str, name: str, size: int | None, fill: Fill) -> int:
         """Returns a descriptor of the entry, once this caller or another has filled it."""
-        if size > self.limit:
-            raise ConfigError(
-                f"config.cache.limit is {self.limit:,} bytes, which cannot hold {_label(key)}. "
-                f"Raise it to at least {size} bytes, and better to several times that."
-            )
         os.makedirs(f"{self.folder}/filling", exist_ok=True)
         while True:
             with _claim(self._filling(name), wait=True) as claimed:
@@ -145,9 +142,16 @@ class DiskCache:
                     self._fill(key, name, size, fill, claimed)
                     return os.dup(claimed)
 
-    def _fill(self, key: str, name: str, size: int, fill: Fill, file: int) -> None:
+    def _fill(self, key: str, name: str, size: int | None, fill: Fill, file: int) -> None:
         entry = self._entry(name)
         try:
+            if size is None:
+                size, fill = _gathered(fill)
+            if size > self.limit:
+                raise ConfigError(
+                    f"config.cache.limit is {self.limit:,} bytes, which cannot hold {_label(key)}. "
+                    f"Raise it to at least {size} bytes, and better to several times that."
+                )
             os.ftruncate(file, 0)  # A killed job may have begun it.
             _remove(entry)
             while not self._reserve(name, size):
@@ -261,6 +265,17 @@ def _claim(path: str, *, wait: bool) -> Iterator[int | None]:
             fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it held by any duplicate.
         finally:
             os.close(file)
+
+
+def _gathered(fill: Fill) -> tuple[int, Fill]:
+    """Runs `fill` into memory. Returns the size, and a fill that writes those bytes."""
+    buffer = io.BytesIO()
+    fill(buffer)
+
+    def copy(file: BinaryIO) -> None:
+        file.write(buffer.getbuffer())
+
+    return buffer.getbuffer().nbytes, copy
 
 
 def _name(key: str) -> str:

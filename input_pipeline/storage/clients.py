@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from input_pipeline.errors import StorageError
 from input_pipeline.storage import credentials, objects
-from input_pipeline.storage.objects import RequestError
+from input_pipeline.storage.objects import RefusedError, RequestError
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class Client:
         if isinstance(failure, _NoTokenError) and failure.is_transient:
             raise failure
         if isinstance(failure, _NoTokenError) or failure.status in denials - {404}:
-            raise StorageError(f"access denied ({failure}). {access.remedy}")
+            raise RefusedError(f"access denied ({failure}). {access.remedy}")
         if re.search("NoSuchBucket|ContainerNotFound", str(failure)):
             raise StorageError(
                 f'there is no bucket "{self._root}". Check its name, and the endpoint if you '

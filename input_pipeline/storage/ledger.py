@@ -42,10 +42,6 @@ class Ledger:
         """Removes a row, if it is there."""
         self._database.execute("DELETE FROM entries WHERE name = ?", (name,))
 
-    def set_used(self, name: str, used: int) -> None:
-        """Moves a row, if it is there, in the order of use."""
-        self._database.execute("UPDATE entries SET used = ? WHERE name = ?", (used, name))
-
     def oldest(self, skip: int) -> Row | None:
         """Returns the least recently used row after the first `skip`."""
         query = "SELECT name, size, used FROM entries ORDER BY used LIMIT 1 OFFSET ?"

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import pathlib
+import stat
 import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -11,6 +12,7 @@ from typing import BinaryIO
 from input_pipeline import memory
 from input_pipeline.errors import DataError, StorageError
 from input_pipeline.records import Array
+from input_pipeline.storage.objects import Entry
 
 _REMEDIES = {
     errno.ENOENT: "Check the path.",
@@ -40,6 +42,57 @@ def writing(path: str, remedy: str = "Free some space, or choose another path.")
         yield
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+
+
+def entry_of(path: str, status: os.stat_result) -> Entry:
+    """Describes a local file. Its version begins with its time of modification and a dash."""
+    # The change time catches a file that was replaced by one with the old size and date.
+    version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return Entry(path, status.st_size, version, stat.S_ISDIR(status.st_mode))
+
+
+def walk(folder: str, recursive: bool, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+    """Yields what is in `folder` and not hidden, or with `recursive` the files at every depth.
+
+    Links are followed, except those that lead back to a folder `above`. Broken ones are listed.
+    """
+    with reading(folder), os.scandir(folder) as found:
+        entries = [
+            entry_of(e.path, e.stat(follow_symlinks=not e.is_symlink() or os.path.exists(e)))
+            for e in found
+            if not e.name.startswith(".")
+        ]
+    above = (*above, os.path.realpath(folder))
+    for entry in entries:
+        if not (recursive and entry.is_folder):
+            yield entry
+        elif os.path.realpath(entry.path) not in above:
+            yield from walk(entry.path, recursive, above)
+
+
+def read(path: str) -> bytes:
+    """Returns a whole file, in as few system calls as can be."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return read_exactly(descriptor, 0, os.fstat(descriptor).st_size)
+        finally:
+            os.close(descriptor)
+    except ValueError:
+        raise DataError(f"{path!r} holds a NUL character. Check the path.") from None
+    except OSError:
+        with reading(path):
+            raise
+
+
+def read_exactly(descriptor: int, start: int, stop: int) -> bytes:
+    """Returns bytes `start` to `stop` of a file, or raises OSError."""
+    data = os.pread(descriptor, max(stop - start, 0), start)
+    while (done := start + len(data)) < stop:  # One call gives at most 2 GB.
+        if not (more := os.pread(descriptor, stop - done, done)):
+            raise OSError(errno.EIO, "it shrank while it was read")
+        data += more
+    return data
 
 
 def map_file(path: str) -> Array:

@@ -1,4 +1,4 @@
-"""What every kind of remote storage has in common: entries, faults and counters."""
+"""What every kind of storage has in common: entries, faults and counters."""
 
 import dataclasses
 import email.message
@@ -7,19 +7,19 @@ import re
 import threading
 import urllib.request
 
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, StorageError
 
 IDLE_TIMEOUT_S = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """An object or a folder.
+    """A file, an object or a folder.
 
     Attributes:
-        path: Its whole URL, with no trailing slash.
-        size: Bytes; 0 for a folder.
-        version: Changes whenever the content does: the ETag or its equivalent. "" for a folder.
+        path: Its whole path or URL, with no trailing slash.
+        size: Bytes; 0 for a remote folder.
+        version: Changes whenever the content does, as an ETag does. "" for a remote folder.
     """
 
     path: str
@@ -30,6 +30,10 @@ class Entry:
 
 class CannotListError(DataError):
     """The URL is on a plain web server, which has no listings."""
+
+
+class RefusedError(StorageError):
+    """The server understood a request and denied it."""
 
 
 class RequestError(Exception):

@@ -16,15 +16,17 @@ from typing import Any, BinaryIO, TypeVar
 
 from input_pipeline.errors import StorageError
 from input_pipeline.storage import clients, credentials, hub, objects
-from input_pipeline.storage.objects import CannotListError, Entry, RequestError
+from input_pipeline.storage.objects import CannotListError, Entry, RefusedError, RequestError
 
 __all__ = [
     "CannotListError",
     "Entry",
+    "RefusedError",
     "bytes_fetched",
     "delete",
     "download",
     "is_remote",
+    "is_web",
     "list_folder",
     "read",
     "requests_made",
@@ -46,6 +48,11 @@ _jitter = random.SystemRandom()  # Leaves the user's seeded global generator alo
 def is_remote(path: str) -> bool:
     """Returns whether `path` is a URL that this module reads."""
     return path.startswith((*_BUCKETS, *_WEB, _HUB))
+
+
+def is_web(path: str) -> bool:
+    """Returns whether `path` is on a plain web server."""
+    return path.startswith(_WEB)
 
 
 def stat(url: str) -> Entry | None:
@@ -289,6 +296,7 @@ def _naming(url: str) -> Iterator[None]:
     try:
         yield
     except (RequestError, StorageError) as error:
+        kind = RefusedError if isinstance(error, RefusedError) else StorageError
         if isinstance(error, StorageError):
             problem = str(error)
         elif error.status == 404:
@@ -300,5 +308,6 @@ def _naming(url: str) -> Iterator[None]:
             )
         else:
             problem = f"the server refused the request ({error}). Check the URL and credentials."
+            kind = RefusedError
         shown = url.partition("?")[0] if url.startswith(_WEB) else url
-        raise StorageError(f"{objects.without_secrets(shown)}: {problem}") from None
+        raise kind(f"{objects.without_secrets(shown)}: {problem}") from None

@@ -4,20 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline.config.image_text import IMAGENET_MEAN, IMAGENET_STD
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import images
 from input_pipeline.formats.images import Box
 from input_pipeline.kernels import kernel
 from input_pipeline.records import Array, Record
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 
 # A JPEG is decoded at no less than this many times the final size. Reduced decoding filters more
 # crudely than `resize`: the worst test photograph is 40 dB from exact at 1.5, and 37 dB at 1.25.
@@ -47,10 +46,10 @@ class DecodeImage(grain.transforms.Map):
             raise ConfigError(f"DecodeImage.crop={self.crop!r} must be 'squash' or 'center'.")
 
     def map(self, record: Record) -> Record:
-        data, name = _encoded(record)
+        data, name = _image_of(record)
         size = self.size
-        if self.exact:
-            pixels = images.decode(data, name, exact=True)
+        if self.exact or isinstance(data, np.ndarray):
+            pixels = _in_full(data, name, exact=True)
             box: Box = (0, 0, pixels.shape[1], pixels.shape[0])
         else:
             side = math.ceil(size * _OVERSAMPLING)
@@ -88,9 +87,9 @@ class DecodeRandomCrop(grain.transforms.RandomMap):
                 )
 
     def random_map(self, record: Record, rng: np.random.Generator) -> Record:
-        data, name = _encoded(record)
-        if self.exact:
-            pixels = images.decode(data, name, exact=True)
+        data, name = _image_of(record)
+        if self.exact or isinstance(data, np.ndarray):
+            pixels = _in_full(data, name, exact=True)
             box = self._draw(pixels.shape[0], pixels.shape[1], rng)
         else:
             height, width = images.read_size(data, name)
@@ -131,6 +130,24 @@ class RandomFlip(grain.transforms.RandomMap):
             # Unlike the copy of a reversed view, `take` moves whole pixels at a time.
             image = np.take(image, np.arange(image.shape[1])[::-1], axis=1)
         return {**record, "image": image}
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeCameras(grain.transforms.Map):
+    """Makes each of the `cameras` in `observation` uint8 [H, W, 3].
+
+    With a `size`, which is a height and a width, it is resized as by `resize_with_pad`.
+    """
+
+    cameras: tuple[str, ...]
+    size: tuple[int, ...] = ()
+
+    def map(self, record: Record) -> Record:
+        observation = dict(record["observation"])
+        for name in self.cameras:
+            pixels = _in_full(_checked(observation[name], name), name, exact=False)
+            observation[name] = resize_with_pad(pixels, *self.size) if self.size else pixels
+        return {**record, "observation": observation}
 
 
 def resize(image: Array, height: int, width: int, box: Box | None = None) -> Array:
@@ -216,13 +233,25 @@ def normalize_images(
     return result
 
 
-def _encoded(record: Record) -> tuple[bytes | memoryview, str]:
-    data, name = record.get("image"), str(record.get("path") or record.get("id", "image"))
-    if isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8:
-        data = np.ascontiguousarray(data).data
-    if not isinstance(data, bytes | memoryview):
-        raise DataError(f"{name}: 'image' must be a file's bytes, not {type(data).__name__}.")
-    return data, name
+def _image_of(record: Record) -> tuple[bytes | memoryview | Array, str]:
+    name = str(record.get("path") or record.get("id", "image"))
+    return _checked(record.get("image"), name), name
+
+
+def _checked(data: Any, name: str) -> bytes | memoryview | Array:
+    """Returns a file's bytes, or pixels that were stored as such."""
+    if isinstance(data, bytes | memoryview):
+        return data
+    array = np.asarray(data.convert("RGBA") if hasattr(data, "convert") else data)
+    if array.dtype != np.uint8 or not array.ndim:
+        raise DataError(f"{name}: an image must be a file's bytes or uint8, not {data!r:.40}.")
+    return np.ascontiguousarray(array).data if array.ndim == 1 else array
+
+
+def _in_full(data: bytes | memoryview | Array, name: str, exact: bool) -> Array:
+    if isinstance(data, np.ndarray):
+        return images.as_rgb(data, name)
+    return images.decode(data, name, exact=exact)
 
 
 def _check_size(height: int, width: int) -> None:

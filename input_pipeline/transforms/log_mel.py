@@ -126,6 +126,13 @@ class LogMel(grain.transforms.Map):
         return {**record, self.target: mel}
 
 
+class LogMelUnlessStored(LogMel):
+    """Passes on a record that has `target` already, for a mix of audio and stored features."""
+
+    def map(self, record: Record) -> Record:
+        return record if self.target in record else super().map(record)
+
+
 def _log_mel(waveform: Array, preset: Preset) -> Array:
     window, filters = _tables(preset)
     mel = np.empty((preset.num_frames(len(waveform)), preset.num_bins), np.float32)

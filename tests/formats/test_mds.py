@@ -3,6 +3,7 @@
 import contextlib
 import decimal
 import io
+import itertools
 import json
 import pickle
 import sys
@@ -78,8 +79,8 @@ def reader(data):
 def stored_samples(folder, shards):
     for shard in shards:
         data = (folder / shard.raw.basename).read_bytes()
-        for i in range(shard.samples):
-            yield data[slice(*mds.sample_span(reader(data), shard, i))]
+        for start, stop in itertools.pairwise(mds.offsets(reader(data), shard, "s").tolist()):
+            yield data[start:stop]
 
 
 def assert_same(ours, theirs):
@@ -212,19 +213,18 @@ def test_bad_index_entries_are_named(everything, change, message):
         mds.parse_index(json.dumps(index).encode(), "d/index.json")
 
 
-def test_sample_span_checks_its_bounds(tmp_path):
+def test_offsets_are_checked_against_the_index(tmp_path):
     (shard,) = write(tmp_path, {"x": "int"}, [{"x": 1}, {"x": 2}])
     data = (tmp_path / shard.raw.basename).read_bytes()
-    assert mds.sample_span(reader(data), shard, 1) == (len(data) - 8, len(data))
-    for broken, i, message in [
-        (data, 2, "no sample 2"),
-        (data, -1, "no sample -1"),
-        (data[:14], 1, "ends before"),
-        (data[:12] + (len(data) + 1).to_bytes(4, "little"), 1, "cannot be bytes"),
-        (data[:4] + bytes(4) + data[8:], 0, "cannot be bytes"),
+    assert mds.offsets(reader(data), shard, "s")[1:].tolist() == [len(data) - 8, len(data)]
+    for broken, message in [
+        (data[:14], "ends before"),
+        (b"\3" + data[1:], "not those of 2 samples"),
+        (data[:12] + (len(data) + 1).to_bytes(4, "little"), "not those"),
+        (data[:4] + bytes(4) + data[8:], "not those"),
     ]:
-        with pytest.raises(DataError, match=f"^shard.00000.mds: .*{message}"):
-            mds.sample_span(reader(broken), shard, i)
+        with pytest.raises(DataError, match=f"^s: .*{message}"):
+            mds.offsets(reader(broken), shard, "s")
 
 
 def test_decompress_gives_the_bytes_that_the_writer_hashed(packed):

@@ -82,13 +82,18 @@ def test_least_recently_used_goes_first(cache):
     assert held(cache) == "de"
 
 
-def test_released_goes_before_unread_until_it_is_used_again(cache):
+def test_touched_entry_outlives_later_ones(cache):
     put(cache, "abc")
-    for key in "bch":
-        cache.release(key)
-    cache.read("b", 100, never)
+    assert [cache.touch(key) for key in "ah"] == [True, False]
     put(cache, "d")
-    assert held(cache) == "abd"
+    assert held(cache) == "acd"
+
+
+def test_entry_of_unknown_size_is_filled_once_and_counted(cache):
+    put(cache, "abc")
+    assert cache.read("d", None, lambda file: file.write(b"d" * 150), 140) == b"d" * 10
+    assert cache.read("d", None, never) == b"d" * 150
+    assert held(cache) == "cd"
 
 
 def test_only_its_own_files_are_deleted(cache, tmp_path):
@@ -195,7 +200,7 @@ def test_reads_survive_constant_eviction_within_the_limit(start_job, tmp_path):
         key = random.choice("abcdefgh")
         assert cache.read(key, 100, lambda f: f.write(key.encode() * 100)) == key.encode() * 100
         if random.random() < 0.2:
-            cache.release(key)
+            cache.touch(key)
         with open_ledger(cache.folder, list):  # Holds off evictions, for a consistent count.
             assert len(glob.glob(cache.folder + "/entries/*/*")) <= 3
     list(ThreadPoolExecutor(4).map(read, range(300)))

@@ -183,7 +183,7 @@ def write(image, out, std=IMAGENET_STD):
             DataError,
             "a.jpg: is not",
         ),
-        (lambda: DecodeImage(8).map({"image": None, "id": 7}), DataError, "7: .*NoneType"),
+        (lambda: DecodeImage(8).map({"image": None, "id": 7}), DataError, "7: .*not None"),
         (lambda: DecodeImage(8, "middle"), ConfigError, "'middle'"),
         (lambda: DecodeImage(0), ConfigError, "0 x 0"),
         (lambda: DecodeRandomCrop(8, scale=(1, 0.5)), ConfigError, "scale="),

@@ -1,0 +1,16 @@
+"""The settings of the `codec` recipe."""
+
+import dataclasses
+
+from input_pipeline.config.common import BatchConfig, Config, SourceConfig, sample
+from input_pipeline.config.section import within
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class CodecConfig(Config):
+    """Codec embeddings and the bytes of their text."""
+
+    sources: dict[str, SourceConfig] = dataclasses.field(default_factory=lambda: sample("codec"))
+    batch: BatchConfig = dataclasses.field(default_factory=lambda: BatchConfig(size=64))
+    max_frames: int = within(900, 1, 2**24)
+    max_tokens: int = within(2**16, 1, 2**24)

@@ -1,0 +1,71 @@
+"""The settings of the `speech_text` recipe."""
+
+import dataclasses
+import enum
+
+from input_pipeline.config.augment import AugmentConfig
+from input_pipeline.config.common import (
+    BatchConfig,
+    Config,
+    SourceConfig,
+    TokenCacheConfig,
+    sample,
+)
+from input_pipeline.config.section import within
+from input_pipeline.errors import ConfigError
+
+
+class Flow(enum.StrEnum):
+    """Speech to text, or text to speech. They differ only in their batch size."""
+
+    S2T = "s2t"
+    T2S = "t2s"
+
+
+class Audio(enum.StrEnum):
+    """The form that the audio takes in a batch."""
+
+    WAVEFORM = "waveform"
+    LOG_MEL = "log_mel"
+    TOKENS = "tokens"
+    PATHS = "paths"
+
+
+class Features(enum.StrEnum):
+    """Whose log-mels to compute."""
+
+    WHISPER = "whisper"
+    KALDI = "kaldi"
+    VOCOS = "vocos"
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class SpeechTextConfig(Config):
+    """Mixed corpora of audio and transcripts."""
+
+    sources: dict[str, SourceConfig] = dataclasses.field(default_factory=lambda: sample("speech"))
+    batch: BatchConfig = dataclasses.field(default_factory=lambda: BatchConfig(frame_budget=40_000))
+    flow: Flow = Flow.S2T
+    batch_size_s2t: int = within(0, 0, 2**24)
+    batch_size_t2s: int = within(0, 0, 2**24)
+    audio: Audio = Audio.WAVEFORM
+    sample_rate: int = within(16_000, 1000, 384_000)
+    features: Features = Features.WHISPER
+    max_frames: int = within(3000, 1, 2**24)
+    max_tokens: int = within(2**16, 1, 2**24)
+    token_cache: TokenCacheConfig = dataclasses.field(default_factory=TokenCacheConfig)
+    augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
+
+    def set_batch_size(self, rows: int) -> None:
+        self.batch_size_s2t = self.batch_size_t2s = 0
+        Config.set_batch_size(self, rows)
+
+    def check(self, where: str) -> None:
+        Config.check(self, where)
+        if rows := self.batch_size_s2t if self.flow == Flow.S2T else self.batch_size_t2s:
+            Config.set_batch_size(self, rows)
+        if self.audio == Audio.PATHS and not self.batch.size:
+            raise ConfigError(
+                f"{where}.audio=paths reads no lengths, so it cannot meet a frame budget. "
+                f"Set {where}.batch_size_{self.flow.value}."
+            )

@@ -1,0 +1,44 @@
+"""Codec embeddings and their text.
+
+A batch of B rows, T frames and N tokens holds:
+    codec_emb    float32 [B, width, T]  padded with 0
+    codec_mask   bool [B, T]            True at padding
+    text_tokens  int32 [B, N]           UTF-8 byte values, padded with 0
+    text_mask    bool [B, N]            True at padding
+    valid        bool [B]               False on filler and masked rows
+"""
+
+import numpy as np
+
+from input_pipeline.batching.fields import FRAMES, TOKENS, Field
+from input_pipeline.batching.parts import Bounds
+from input_pipeline.config.codec import CodecConfig
+from input_pipeline.recipes import counting
+from input_pipeline.recipes.recipe import Recipe, commonest, open_sources
+from input_pipeline.sources import columns
+from input_pipeline.sources.tensors import TOLERANCE_FRAMES
+from input_pipeline.transforms.text import TokenizeText
+from input_pipeline.transforms.tokenizers import user_tokenizer
+
+
+def build(config: CodecConfig) -> Recipe:
+    """Opens manifests of tensor files, and tables of tensors."""
+    opened = open_sources(config, {"frames": lambda record: np.shape(record["codec_emb"])[-1]})
+    tokenizer = user_tokenizer(config.tokenizer)
+    parts, vocab_size = [], 0
+    for own in (own.indexed(columns.CODEC) for own in opened if own.config.weight):
+        tokens, size = counting.count_text(own.records, tokenizer, byte_offset=0)
+        parts.append(own.part(*own.tensors("codec_emb", time_axis=-1), tokens))
+        vocab_size = max(vocab_size, size)
+    width = commonest(parts, lambda record: len(record["codec_emb"]))
+    frames = FRAMES._replace(slack=TOLERANCE_FRAMES)
+    return Recipe(
+        parts=parts,
+        bounds=Bounds(max_frames=config.max_frames, max_tokens=config.max_tokens),
+        record_transforms=[TokenizeText(tokenizer=tokenizer)],
+        fields={
+            "codec_emb": Field(np.float32, (width, frames), mask="codec_mask", finite=True),
+            "text_tokens": Field(np.int32, (TOKENS,), mask="text_mask"),
+        },
+        info={"vocab_size": vocab_size, "codec_width": width},
+    )

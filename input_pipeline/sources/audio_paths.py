@@ -1,0 +1,107 @@
+"""Audio as paths that a trainer can open, with any tokens that are cached for them."""
+
+import io
+import math
+import os
+
+import numpy as np
+import soundfile
+
+from input_pipeline.config.common import TokenCacheConfig
+from input_pipeline.errors import DataError
+from input_pipeline.formats import audio
+from input_pipeline.records import Record
+from input_pipeline.sources.audio import AudioCorpus
+from input_pipeline.sources.embedded import Embedded
+from input_pipeline.sources.index import Column
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.measuring import measured
+from input_pipeline.sources.source import View
+from input_pipeline.sources.token_cache import TokenCache
+from input_pipeline.storage import local
+from input_pipeline.storage.arrays import digest
+from input_pipeline.storage.remote import is_remote
+
+
+class AudioPaths(View):
+    """Records of `id`, `text`, `lang`, `spk`, `audio_path`, and `audio_tokens` or None.
+
+    Audio that is no whole local file gets one below `cache.dir`/extracted. Its name depends only on
+    where the audio came from and it is never evicted, so tokens cached for it stay valid.
+    """
+
+    def __init__(
+        self, listing: Listing, cache: TokenCacheConfig, *, required: bool, must_open: bool
+    ) -> None:
+        """Opens no audio.
+
+        Args:
+            listing: The corpus.
+            cache: With no `root`, no record has tokens.
+            required: Whether a record without tokens is bad.
+            must_open: Whether to extract, so that each `audio_path` can be opened.
+        """
+        super().__init__(listing)
+        self.listing, self._required, self._must_open = listing, required, must_open
+        self._cache = TokenCache(cache, self.files) if cache.root else None
+        self.uses_cache = self.uses_cache and must_open
+
+    def read(self, row: int) -> Record:
+        path = self._extracted(row) if self._must_open else self._path(row)
+        tokens = self._cache.load(path) if self._cache else None
+        if tokens is None and self._required:
+            raise DataError(f"its cached tokens are gone. {self.tried(row)}")
+        return {**self.listing.labels(row), "audio_path": path, "audio_tokens": tokens}
+
+    def has_tokens(self, row: int) -> bool:
+        return self._cache is not None and self._cache.has(self._path(row))
+
+    def tried(self, row: int) -> str:
+        """Says where a record's tokens are looked for."""
+        path, cache = self._path(row), self._cache
+        return f'For the key "{cache.key(path)}", there is no {cache.path(path)}.' if cache else ""
+
+    def token_lengths(self, presence_only: bool) -> Column:
+        """Returns each record's number of tokens, or with `presence_only` 1; 0 if it has none."""
+
+        def measure(row: int) -> float:
+            if presence_only or self._cache is None:
+                return self.has_tokens(row)
+            tokens = self._cache.load(self._path(row))
+            return 0 if tokens is None else tokens.shape[-1]
+
+        unknown = np.broadcast_to(math.nan, len(self))
+        key = [self._cache and self._cache.version(), self.files.cache_dir, presence_only]
+        lengths = measured(self.listing, "tokens", unknown, measure, key)
+        return self.derive("frames", lengths.digest, lambda: lengths.values)
+
+    def _path(self, row: int) -> str:
+        """Returns the path of a record's own file, which need not be extracted yet."""
+        known = self.listing.describe(row)
+        path: str = known["path"]
+        part = [known.get(name) for name in ("start", "seconds", "channel")]
+        if part[0] is None and part[2] is None:
+            part = []
+        if isinstance(self.listing, Embedded):
+            part = [known["id"], self.listing.place_of(row)]
+        elif not (part or is_remote(path)):
+            return path
+        name = digest(path, part)
+        return f"{self.files.cache_dir}/extracted/{name[:2]}/{name}.wav"
+
+    def _extracted(self, row: int) -> str:
+        path = self._path(row)
+        if not path.startswith(f"{self.files.cache_dir}/extracted/") or os.path.exists(path):
+            return path
+        corpus, data = AudioCorpus(self.listing, 1), io.BytesIO()
+        rate = audio.read_header(corpus.file(row), corpus.audio_path(row)).sample_rate
+        samples = corpus.decode(row, rate)
+        # 16 bits where that loses nothing, as for most corpora.
+        scaled = samples * 32768
+        fits = (scaled == np.clip(np.rint(scaled), -32768, 32767)).all()
+        samples, subtype = (scaled.astype(np.int16), "PCM_16") if fits else (samples, "FLOAT")
+        soundfile.write(data, samples, rate, subtype, format="WAV")
+        remedy = "Set cache.dir to a writable folder with free space."
+        with local.writing(path, remedy), local.atomic_file(path) as file:
+            file.write(data.getbuffer())
+        return path

@@ -1,0 +1,73 @@
+"""What manifests and tables call the things that recipes need. Earlier names win."""
+
+from collections.abc import Iterable, Sequence
+
+from input_pipeline.errors import ConfigError, printable
+from input_pipeline.sources.table import Table
+
+AUDIO = (
+    *("audio_filepath", "audio_filename", "speech", "audio_path", "audio"),
+    *("flac", "wav", "mp3", "opus", "ogg"),
+)
+IMAGE = ("image", "jpg", "jpeg", "png", "webp", "img", "image_path", "gif", "bmp", "tiff", "avif")
+CODEC = ("emb_path", "codec_emb", "emb", "pt", "pth", "npy", "safetensors")
+ANY_FILE = ("path", "file_name", "filename", "filepath", "file")
+LINK = ("url", "image_url", "audio_url")
+
+TEXT = (
+    *("text", "txt", "caption", "caption_llava_short", "caption_llava"),
+    *("sentence", "transcript", "transcription", "normalized_text", "text_normalized"),
+)
+ID = ("id", "__key__", "key", "segment_id", "utt_id")
+LANG = ("lang", "language", "locale")
+SPEAKER = ("spk", "speaker", "speaker_id", "client_id")
+SECONDS = ("duration", "seconds")
+FRAMES = ("emb_frames", "frames")
+
+
+def first_of(names: Iterable[str], candidates: Sequence[str]) -> str:
+    """Returns the one of `names` that is the first candidate in any letter case, or ""."""
+    folded = {name.strip().lower(): name for name in names}
+    return next((folded[key] for key in candidates if key in folded), "")
+
+
+def file_column(table: Table, candidates: Sequence[str], kind: str = "") -> str:
+    """Returns the column with each record's file: as set, or by name, or by the `kind` it has."""
+    columns = table.columns()
+    if table.config.file_key:
+        return require(table, table.config.file_key, "file_key")
+    typed = [name for name, own in columns.items() if kind and own == kind]
+    found = first_of(columns, [*candidates, *map(str.lower, typed), *LINK, *ANY_FILE])
+    return found or require(table, candidates[0], "file_key")
+
+
+def text_column(table: Table) -> str:
+    """Returns the column with each record's text, or "" if there is none."""
+    given = table.config.text_key
+    return require(table, given, "text_key") if given else first_of(table.columns(), TEXT)
+
+
+def require(table: Table, column: str, setting: str) -> str:
+    """Returns `column`, which the table must have unless it is empty."""
+    if len(table) and column not in table.columns():
+        raise missing(table.path, column, f"the source's {setting}", list(table.columns()))
+    return column
+
+
+def missing(path: str, column: str, setting: str, known: Sequence[str]) -> ConfigError:
+    """Returns the error for a column that a dataset lacks."""
+    choices = ", ".join(known[:40])
+    return ConfigError(
+        printable(f'{path} has no column "{column}". Set {setting} to one of: {choices}.')
+    )
+
+
+def as_text(value: object) -> str:
+    """Returns a table's value as text. Of a list, such as several captions, it takes the first."""
+    if type(value) is str:
+        return value
+    if isinstance(value, bytes | memoryview):
+        return str(value, "utf-8-sig", "replace")
+    if isinstance(value, list | tuple):
+        return as_text(value[0]) if value else ""
+    return "" if value is None else str(value)

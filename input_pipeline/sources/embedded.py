@@ -1,0 +1,174 @@
+"""Gives a table a row of the index for each record, as recipes that bucket by length need."""
+
+import concurrent.futures
+import contextlib
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.formats import text
+from input_pipeline.records import Array, Record
+from input_pipeline.sources import columns
+from input_pipeline.sources.listing import Listing, Row, is_link, locate
+from input_pipeline.sources.source import Place, Source
+from input_pipeline.sources.table import Table
+from input_pipeline.storage.files import absolute
+from input_pipeline.storage.stored import Stored
+
+_logger = logging.getLogger(__name__)
+
+_LABELS = {
+    "id": columns.ID,
+    "text": columns.TEXT,
+    "lang": columns.LANG,
+    "spk": columns.SPEAKER,
+    "seconds": columns.SECONDS,
+    "frames": columns.FRAMES,
+}
+_METADATA = "json"
+"""The column in which WebDataset samples keep their small values."""
+
+_STATS_AT_ONCE = 32
+
+
+class Embedded(Listing):
+    """A table's records, whose files are the values of `column`."""
+
+    def __init__(self, table: Table, column: str) -> None:
+        self._table, self.column = table, column
+        super().__init__(*_indexing(table, column, names_files=False))
+        table.expect_scattered_reads()
+        self.splits, self.shard_starts = table.splits, table.shard_starts
+        self.uses_cache = table.uses_cache
+
+    def content(self, row: int) -> str | bytes | memoryview | Array:
+        value: bytes | Array | None = self._table.values(row, (self.column,))[self.column]
+        if value is None:
+            raise DataError(f"its {self.column} is null.")
+        return value
+
+    def place_of(self, row: int) -> str:
+        """Says where in its shard a record lies."""
+        return str(self._table.describe(row)["id"])
+
+    def pieces(self, rows: Array) -> Array:
+        return self._table.pieces(rows)
+
+    def piece(self, number: int) -> Stored | None:
+        return self._table.piece(number)
+
+    def shard_bytes(self) -> int:
+        return self._table.shard_bytes()
+
+
+def names_files(table: Table, column: str) -> bool:
+    """Whether `column` holds paths or links, rather than the files themselves."""
+    name = column.lower()
+    if not len(table) or table.columns()[column]:
+        return False
+    if name in columns.LINK:
+        return True
+    maybe = name in columns.ANY_FILE or "path" in name or column == table.config.file_key
+    return maybe and isinstance(table.values(0, (column,))[column], str)
+
+
+def listing_of(table: Table, column: str) -> Listing:
+    """Indexes a table whose `column` holds each record's file, or else its path or link."""
+    if not names_files(table, column):
+        return Embedded(table, column)
+    listing = Listing(*_indexing(table, column, names_files=True))
+    listing.splits = table.splits
+    return listing
+
+
+def files_of(source: Source, candidates: Sequence[str], kind: str = "") -> Listing:
+    """Returns a source as a listing. A table's files are in a column so named, or of that kind."""
+    if isinstance(source, Table):
+        return listing_of(source, columns.file_column(source, candidates, kind))
+    if not isinstance(source, Listing):
+        raise ConfigError(
+            f"{source.path} lists no files of the kind that is needed here. "
+            "Check the path, and that the config is of the right recipe."
+        )
+    return source
+
+
+def _indexing(table: Table, column: str, names_files: bool) -> tuple[Place, Any, Any, Any]:
+    """Returns the arguments of a `Listing`. The table has chosen the split already."""
+    paths = list(dict.fromkeys(shard.path for shard in table.shards))
+    if table.labels:
+        inputs = [table.files.require(table.labels)]
+    else:
+        with concurrent.futures.ThreadPoolExecutor(_STATS_AT_ONCE) as pool:
+            inputs = list(pool.map(table.version_of, paths))
+    place = Place(table.path, None, table.config, "", table.files)
+    settings = [table.identity, column, names_files and os.getcwd()]
+    return place, inputs, lambda: _rows(table, column, names_files), settings
+
+
+def _rows(table: Table, column: str, names_files: bool) -> Iterator[Row]:
+    found = {key: columns.first_of(table.columns(), names) for key, names in _LABELS.items()}
+    found["text"] = columns.text_column(table)
+    wanted = [*found.values(), column * names_files, _METADATA * (_METADATA in table.columns())]
+    if not table.labels and table.shard_bytes():
+        _logger.info("%s: reading every shard once, for its texts and lengths.", table.path)
+    for row, values in enumerate(_scan(table, tuple(filter(None, dict.fromkeys(wanted))))):
+        known = table.describe(row)
+        inner = _metadata(values.get(_METADATA))
+        labels = {
+            key: values.get(found[key]) if found[key] else inner.get(columns.first_of(inner, names))
+            for key, names in _LABELS.items()
+        }
+        path, link = known["path"], False
+        if names_files:
+            root = table.config.root
+            folder = absolute(root) if root else os.path.dirname(path)
+            path, link = columns.as_text(values[column]), column.lower() in columns.LINK
+            path = path if link else locate(path, folder, known["id"])
+            link = link or is_link(path, folder)
+        yield Row(
+            known["split"],
+            columns.as_text(labels["id"]) or known["id"],
+            path,
+            table.clean_text(columns.as_text(labels["text"])),
+            columns.as_text(labels["lang"]),
+            columns.as_text(labels["spk"]),
+            seconds=_number(labels["seconds"]),
+            frames=_number(labels["frames"]),
+            link=link,
+        )
+
+
+def _scan(table: Table, wanted: Sequence[str]) -> Iterator[Record]:
+    if not table.labels:
+        for shard in range(len(table.shards)):
+            yield from table.scan_in(shard, tuple(wanted))
+        return
+    names, count = {shard.name for shard in table.shards}, 0
+    with table.files.open(table.labels) as file:
+        for _, values in text.json_lines(file, table.labels):
+            if values.get("shard") in names:
+                count += 1
+                yield values
+    if count != len(table):
+        raise DataError(
+            f"{table.labels} lists {count:,} of the {len(table):,} records. Was it copied in full?"
+        )
+
+
+def _metadata(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, str | bytes | memoryview):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(columns.as_text(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value) if 0 < float(value) < 2**31 else math.nan
+    except (TypeError, ValueError):
+        return math.nan

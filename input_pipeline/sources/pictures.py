@@ -1,0 +1,70 @@
+"""Encoded images and their captions, from any layout."""
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.records import Record
+from input_pipeline.sources import columns, embedded
+from input_pipeline.sources.custom import Unindexed
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.source import Source, View
+from input_pipeline.sources.table import Table
+from input_pipeline.storage.arrays import digest
+
+
+class Pictures(View):
+    """Records of `id`, `path`, `text`, and `image`: a file's bytes, or pixels if so stored."""
+
+    def __init__(self, source: Source, max_samples: int = 0) -> None:
+        """`max_samples` keeps only the first records, unless it is 0."""
+        self._files: list[str] = []
+        self._columns: tuple[str, ...] = ()
+        if isinstance(source, Table):
+            column = columns.file_column(source, columns.IMAGE, "image")
+            if embedded.names_files(source, column):
+                source = embedded.listing_of(source, column)
+            else:
+                others = [name for name in columns.IMAGE if name != column]
+                # Crawls keep each picture in its own format, so a tar's extensions vary.
+                files = [column, *others] if source.has_open_columns else [column]
+                texts = filter(None, [columns.text_column(source)])
+                self._files, self._columns = files, (*files, *texts)
+        elif not isinstance(source, Unindexed):
+            source = embedded.files_of(source, ())
+        super().__init__(source)
+        self._size = min(len(source), max_samples or len(source))
+        if self.shard_starts is not None and self._size < len(source):
+            kept = self.shard_starts[self.shard_starts < self._size]
+            self.shard_starts = np.append(kept, self._size)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def identity(self) -> str:
+        return digest(self.inner.identity, self._size)
+
+    def shard_bytes(self) -> int:
+        return self.inner.shard_bytes() * self._size // max(len(self.inner), 1)
+
+    def read(self, row: int) -> Record:
+        source = self.inner
+        if isinstance(source, Listing):
+            cells = source.index.cells
+            labels = {name: cells[name][row] for name in ("id", "path", "text")}
+            return {**labels, "image": source.data(row)}
+        if not isinstance(source, Table):
+            record = source.read(row)
+            text = columns.as_text(record.get(columns.first_of(record, columns.TEXT)))
+            return {**record, "text": text}
+        values, known = source.values(row, self._columns), source.describe(row)
+        found = next((values[name] for name in self._files if values[name] is not None), None)
+        if found is None:
+            raise DataError("it has no image, as after a download that failed.")
+        text = columns.as_text(values[self._columns[-1]]) if values.keys() - self._files else ""
+        return {
+            "id": known["id"],
+            "path": known["path"],
+            "text": source.config.case.apply(text),
+            "image": found,
+        }

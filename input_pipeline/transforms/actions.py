@@ -1,0 +1,71 @@
+"""Robot actions and state: chunks of one length, and normalisation."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import grain
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.records import Array, Record
+
+_EPSILON = 1e-6  # As in openpi, whose models expect exactly its formulas.
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkActions(grain.transforms.Map):
+    """Makes `actions` float32 [size, A], and adds `actions_is_pad`.
+
+    A longer chunk is cut. A shorter one repeats its last action, and those repeats are True.
+    """
+
+    size: int
+
+    def map(self, record: Record) -> Record:
+        actions = np.atleast_2d(np.asarray(record["actions"], np.float32))[: self.size]
+        if actions.ndim != 2 or not actions.size:
+            raise DataError(f"its actions have shape {list(actions.shape)}, not [steps, values].")
+        is_pad = np.zeros(self.size, bool)
+        if (count := len(actions)) < self.size:
+            is_pad[count:] = True
+            actions = actions[np.minimum(np.arange(self.size), count - 1)]
+        return {**record, "actions": actions, "actions_is_pad": is_pad}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """Maps x to (x - shift) * factor + offset, along the last axis."""
+
+    shift: Array
+    factor: Array
+    offset: float
+
+    @classmethod
+    def by_deviation(cls, mean: Array, std: Array) -> "Scale":
+        """To a mean of 0 and a deviation of 1."""
+        return cls(mean, 1 / (std + _EPSILON), 0)
+
+    @classmethod
+    def by_quantiles(cls, low: Array, high: Array) -> "Scale":
+        """`low` to -1, and `high` to 1."""
+        return cls(low, 2 / (high - low + _EPSILON), -1)
+
+    def __call__(self, values: Array) -> Array:
+        return np.asarray((values - self.shift) * self.factor + self.offset, np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalize(grain.transforms.Map):
+    """Scales `actions`, and the values in `observation` that `state` names."""
+
+    actions: Scale
+    state: Mapping[str, Scale]
+
+    def map(self, record: Record) -> Record:
+        observation = record["observation"]
+        scaled = {name: scale(observation[name]) for name, scale in self.state.items()}
+        return {
+            **record,
+            "actions": self.actions(record["actions"]),
+            "observation": {**observation, **scaled},
+        }
