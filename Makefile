@@ -25,15 +25,15 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks
 
-# Keeps each pin that still fits pyproject.toml. UPGRADE=--upgrade takes the newest releases.
+# Needs uv. Keeps each pin that still fits pyproject.toml; UPGRADE=--upgrade takes the newest.
 requirements:
 	uv pip compile pyproject.toml --extra=dev --extra=peers --universal --python-version=3.11 \
 		--no-annotate --custom-compile-command="make requirements" --quiet \
 		--output-file=requirements.txt $(UPGRADE)
 
 $(VENV)/bin/pip:
-	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
-		'This needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12')"
+	@$(PYTHON) -c "import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14) and \
+		'The pins need Python 3.11 to 3.13. Name one, as in: make run PYTHON=python3.12')"
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/core.installed: pyproject.toml requirements.txt | $(VENV)/bin/pip

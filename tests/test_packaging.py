@@ -88,6 +88,10 @@ def test_every_import_is_a_dependency_or_an_extra_for_users():
     assert not [module for module, providers in imports.items() if not providers & declared]
 
 
+def test_every_dependency_is_imported():
+    assert not names(CORE).difference(*third_party_imports().values())
+
+
 def test_bazel_has_the_dependencies_of_pyproject():
     assert bazel_list("CORE") == names(CORE)
 
