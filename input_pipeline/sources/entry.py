@@ -1,6 +1,7 @@
 """One record of a manifest, read leniently and refused clearly."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -73,10 +74,17 @@ class Entry:
 def with_splits(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
     """Yields each entry with its split. Either all of them have one, or none does."""
     first = None
+    spellings: dict[str, str] = {}
+    seen: set[str] = set()
     for entry in entries:
         split = entry.text("split", default="").strip()
         if first is None:
             first = split
         elif bool(split) != bool(first):
             raise entry.error('some records have a "split" and others have none. Give each one.')
+        if split not in seen:  # A "Train" among "train"s would be left out unnoticed.
+            seen.add(split)
+            folded = unicodedata.normalize("NFKC", split).casefold().rstrip(".")
+            if (other := spellings.setdefault(folded, split)) != split:
+                raise entry.error(f"the split is {split!r} here and {other!r} above. Use one.")
         yield split, entry

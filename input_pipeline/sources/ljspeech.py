@@ -1,6 +1,7 @@
 """LJSpeech: `metadata.csv` with `id|text|normalised text` lines, and `wavs/<id>.wav`."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from input_pipeline.errors import DataError
@@ -9,13 +10,29 @@ from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
 
 _METADATA = "metadata.csv"
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+def _fields(line: str) -> list[str]:
+    """Splits a line, and undoes what a CSV writer has unmistakably done to it."""
+    fields = line.rstrip("|").split("|")
+    fields += [""] * (len(fields) == 1 and "|" in line)
+    if len(fields) > 2 and all(field.startswith(" ") for field in fields[1:]):
+        fields = [field.removeprefix(" ") for field in fields]
+    # This is not CSV: many texts open with a quote, hold an odd number, or are one quotation.
+    matches = [_QUOTED.fullmatch(field) for field in fields]
+    return [
+        match[1].replace('""', '"') if match and (matches[0] or '""' in match[1]) else field
+        for match, field in zip(matches, fields, strict=True)
+    ]
 
 
 def _rows(place: Place, metadata: str) -> Iterator[Row]:
-    # This is not CSV: many texts open with a quote or hold an odd number of them.
     with place.files.open(metadata) as file:
         for number, line in text.lines(file, metadata):
-            name, *texts = line.split("|")
+            name, *texts = _fields(line)
+            if not (name or any(texts)):  # A spreadsheet's empty row.
+                continue
             name = name.strip().removesuffix(".wav")
             if not name or not 1 <= len(texts) <= 2:
                 raise DataError(

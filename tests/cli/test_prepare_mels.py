@@ -1,3 +1,4 @@
+import csv
 import json
 
 import numpy as np
@@ -9,7 +10,15 @@ import input_pipeline as ip
 from tests.commands import error_of, json_of
 from tests.stores import config_for
 
-TEXTS = ['"Opens with a quote', 'an odd " quote', "NA", "null", "1984", "one\u2028line, é"]
+TEXTS = [
+    '"A quotation."',
+    '"Opens with a quote',
+    'an odd " quote',
+    "NA",
+    "null",
+    "1984",
+    "one\u2028line, é",
+]
 
 
 def write_corpus(folder, texts):
@@ -64,6 +73,22 @@ def test_every_transcript_is_kept_verbatim(tmp_path):
     entries = prepare(write_corpus(tmp_path / "in", TEXTS), tmp_path / "out")
     assert [entry["text"] for entry in entries] == TEXTS
     assert {(entry["ds"], entry["split"]) for entry in entries} == {("out", "train")}
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_metadata_that_went_through_a_csv_writer_gives_the_same_texts(tmp_path, quoting):
+    corpus = write_corpus(tmp_path / "in", TEXTS)
+    with open(corpus / "metadata.csv", "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter="|", quoting=quoting)
+        writer.writerows([f"c{i}", text, text] for i, text in enumerate(TEXTS))
+        writer.writerow(["", "", ""])
+    assert [entry["text"] for entry in prepare(corpus, tmp_path / "out")] == TEXTS
+
+
+def test_spaces_after_separators_and_empty_last_fields_are_no_text(tmp_path):
+    corpus = write_corpus(tmp_path / "in", ["a"] * 4)
+    (corpus / "metadata.csv").write_text("c0| 1| one\nc1|2|two|\nc2|3|\nc3||\n")
+    assert [entry["text"] for entry in prepare(corpus, tmp_path / "out")] == ["one", "two", "3", ""]
 
 
 def test_the_validation_split_stays_as_the_corpus_grows(tmp_path):

@@ -85,6 +85,7 @@ def test_numbers_serve_as_ids_texts_and_speakers(tmp_path):
         (b'{"id": "u8", "split": "train", "off": 0, "nf": 1.5}', '"nf" is 1.5'),
         (b'{"id": "u8", "split": "train", "off": 0, "nf": 1, "text": []}', '"text" is'),
         (b'{"id": "u8", "off": 0, "nf": 1, "text": ""}', 'some records have a "split"'),
+        (b'{"id": "u8", "split": "Train"}', "the split is 'Train' here and 'train' above"),
         (b'{"id": "caf\xe9"}', "the text is not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
