@@ -96,9 +96,10 @@ class Pipeline:
             start_step: The first step.
         """
         placement = Placement(sharding)
-        placement.shard.check(self._plan.shapes)
         feed = self._assembly.feed(placement.shard)
+        # This comes first: a host that failed alone would leave the others waiting.
         placement.check_hosts(feed.view(checked_step(start_step)))
+        placement.shard.check(self._plan.shapes)
         return BatchIterator(feed, start_step, placement.put)
 
     def to_torch(

@@ -13,8 +13,8 @@ from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.plan.shapes import Shard
 from input_pipeline.records import Array, Batch
 
-_Layout = tuple[tuple[int, ...], Any, list[tuple[slice, ...]], list[Any]]
-"""An array's global shape and sharding, and the local slices with the devices that get them."""
+_Layout = tuple[tuple[int, ...], Any, dict[int, slice]]
+"""An array's global shape and sharding, and its local runs of rows by their first global row."""
 
 
 class Placement:
@@ -58,7 +58,7 @@ class Placement:
         """Returns the `jax.ShapeDtypeStruct`s of the global batch that has such local rows."""
 
         def describe(name: str, array: Array) -> Any:
-            shape, sharding, _, _ = self._layout(name, (local_rows, *array.shape[1:]))
+            shape, sharding, _ = self._layout(name, (local_rows, *array.shape[1:]))
             dtype = jax.dtypes.canonicalize_dtype(array.dtype)
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
@@ -68,10 +68,12 @@ class Placement:
         """Starts the transfer of a batch. It launches no computation, so any thread may call it."""
 
         def put(name: str, array: Array) -> Any:
-            shape, sharding, slices, devices = self._layout(name, array.shape)
+            shape, sharding, runs = self._layout(name, array.shape)
             array = _narrowed(name, array)
-            parts = jax.device_put([array[own] for own in slices], devices)
-            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+            # This runs a fifth as much Python as `device_put` for each device and a join.
+            return jax.make_array_from_callback(
+                shape, sharding, lambda index: array[runs[index[0].start or 0], *index[1:]]
+            )
 
         return _map_arrays(put, batch)
 
@@ -97,12 +99,11 @@ class Placement:
                         f"{self._cuts(axis)}. Shard only the rows, or set batch.frame_edges and "
                         "batch.token_edges to multiples of that."
                     )
-            sharding, slices, devices = self._for_rank(len(shape)), [], []
-            for device, (rows, *rest) in sharding.addressable_devices_indices_map(shape).items():
-                start = self.shard.indexes.index((rows.start or 0) // each) * each
-                slices.append((slice(start, start + each), *rest))
-                devices.append(SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
-            self._layouts[local_shape] = shape, sharding, slices, devices
+            runs = {
+                index * each: slice(local * each, (local + 1) * each)
+                for local, index in enumerate(self.shard.indexes)
+            }
+            self._layouts[local_shape] = shape, self._for_rank(len(shape)), runs
         return self._layouts[local_shape]
 
 

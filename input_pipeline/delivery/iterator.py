@@ -111,16 +111,14 @@ class BatchIterator(grain.DatasetIterator):
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Orbax's hook, which reads what `save` wrote on any number of processes."""
-
-        async def read() -> None:
-            path = directory / _STATE_FILE
-            try:
-                state = json.loads(await asyncio.to_thread(path.read_text))
-            except (OSError, ValueError) as error:
-                raise StateError(f"{path}: {error}. Restore another checkpoint.") from error
-            self.set_state(state)
-
-        return read()
+        # Nothing is left for the background, where Orbax would blame its handler for our errors.
+        path = directory / _STATE_FILE
+        try:
+            state = json.loads(await asyncio.to_thread(path.read_text))
+        except (OSError, ValueError) as error:
+            raise StateError(f"{path}: {error}. Restore another checkpoint.") from error
+        self.set_state(state)
+        return asyncio.sleep(0)
 
     def stats(self) -> dict[str, float]:
         """Returns counts since this iterator was made, for this host's rows, as plain numbers."""
@@ -141,9 +139,10 @@ class BatchIterator(grain.DatasetIterator):
             steps = range(self._step, feed.num_steps)
             self._lookahead = Lookahead(feed.plan, feed.records, feed.config, feed.shard, steps)
             weakref.finalize(self, self._lookahead.close)
-        if self._prefetcher or self._is_closed or not (loader.threads or loader.processes):
+        threads = loader.threads or int(loader.timeout > 0)  # A thread cannot time itself out.
+        if self._prefetcher or self._is_closed or not (threads or loader.processes):
             return
-        workers: list[Worker] = [LocalWorker(feed.dataset) for _ in range(loader.threads)]
+        workers: list[Worker] = [LocalWorker(feed.dataset) for _ in range(threads)]
         if loader.processes:
             pickled = pickling.dumps(feed.dataset)
             workers = [ProcessWorker(pickled, feed.whereabouts) for _ in range(loader.processes)]

@@ -1,7 +1,7 @@
 """The plan alone, for a torch `Dataset` that exists already."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from input_pipeline.batching.by_length import plan_lengths
 from input_pipeline.config.common import Remainder
@@ -58,8 +58,14 @@ class BatchSampler:
             self._shards[place] = Shard.of(*place, self._plan.shapes)
         end = (self._step // len(self) + 1) * len(self)
         for step in range(self._step, end):
+            if step == end - 1:  # Lightning stops after len() batches, and never comes back here.
+                self._step = end
             yield self._plan.rows(step, self._shards[place]).numbers.tolist()
-        self._step = end
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for `set_epoch`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` give `epoch`; from `start_step`, if that lies in it."""

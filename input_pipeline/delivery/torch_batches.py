@@ -43,6 +43,7 @@ class TorchBatches(torch.utils.data.IterableDataset[Any]):
         self._pin_memory, self._fields = pin_memory, fields
         self._step = checked_step(start_step)
         self._was_placed = True  # By start_step or a loaded state, and not by iterating.
+        self._ranks_agree = False
         self._running: tuple[tuple[int, int], Feed, BatchIterator] | None = None
 
     def __len__(self) -> int:
@@ -58,7 +59,7 @@ class TorchBatches(torch.utils.data.IterableDataset[Any]):
         return self._epoch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_running": None}
+        return {**self.__dict__, "_running": None, "_ranks_agree": False}
 
     def __enter__(self) -> Self:
         return self
@@ -88,13 +89,13 @@ class TorchBatches(torch.utils.data.IterableDataset[Any]):
             self._running = None
 
     def _epoch(self) -> Iterator[Any]:
-        is_first = self._running is None
         feed, batches = self._start()
         distributed = ranks.process_group()
-        if is_first and distributed and self._given_ranks == (None, None):
+        if distributed and not self._ranks_agree and self._given_ranks == (None, None):
             views: list[Any] = [None] * distributed.get_world_size()
             distributed.all_gather_object(views, feed.view(self._step))
             check_hosts_agree(views)
+            self._ranks_agree = True
         if feed.config.evaluation and not self._was_placed:
             self._go_to(0)  # Trainers validate many times, and may stop early when they do.
         self._was_placed = False
