@@ -12,7 +12,7 @@ from typing import Any, Self
 import grain
 import numpy as np
 
-from input_pipeline import activity, memory
+from input_pipeline import activity
 from input_pipeline.batching.bad_records import Ledger
 from input_pipeline.config.section import parse_size
 from input_pipeline.delivery import pickling
@@ -160,7 +160,6 @@ class BatchIterator(grain.DatasetIterator):
         if self._prefetcher:
             self._stop_prefetcher()
             self._prefetcher = None
-            memory.release_idle()
 
     def _wait(self, prefetcher: Prefetcher) -> Loaded | BaseException:
         if prefetcher.head != self._step:  # The last call ended in an error.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline import activity
+from input_pipeline import activity, memory
 from input_pipeline.delivery.workers import Loaded, Worker
 from input_pipeline.records import Batch
 
@@ -103,6 +103,7 @@ class Prefetcher:
             deadline = time.monotonic() + _JOIN_SECONDS
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
+            memory.release_idle()
 
     def _has_room(self) -> bool:
         depth = min(max(self._max_bytes // self._batch_bytes, 1), 2 * len(self.workers) + 2)
