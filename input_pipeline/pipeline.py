@@ -108,7 +108,7 @@ class Pipeline:
         rank: int | None = None,
         world_size: int | None = None,
         device: Any = None,
-        pin_memory: bool = False,
+        pin_memory: bool | None = None,
         fields: Sequence[str] | None = None,
         trim: bool = False,
         start_step: int = 0,
@@ -119,7 +119,8 @@ class Pipeline:
             rank: With `world_size`, by default `torch.distributed`'s.
             world_size: How many processes share each global batch.
             device: Where to put the tensors, ahead of your loop.
-            pin_memory: Whether to page-lock them first, if there is a GPU.
+            pin_memory: Whether to page-lock them first, if there is a GPU. By default,
+                `config.loader.pin_memory`.
             fields: Gives a tuple of these fields in place of a dict; "a.b" names a nested one.
             trim: Drops filler rows and pads only to the longest row. Shapes then vary. A rank that
                 has only filler keeps one row, with `valid` False, so that it still takes its step.
@@ -128,6 +129,7 @@ class Pipeline:
         import_extra("torch", "torch")
         from input_pipeline.delivery.torch_batches import TorchBatches
 
+        loader = self._assembly.config.loader
         return TorchBatches(
             functools.partial(self._feed, trim=trim),
             self._assembly.signature,
@@ -135,7 +137,7 @@ class Pipeline:
             rank=rank,
             world_size=world_size,
             device=device,
-            pin_memory=pin_memory,
+            pin_memory=loader.pin_memory if pin_memory is None else pin_memory,
             fields=fields,
             start_step=start_step,
         )

@@ -166,7 +166,9 @@ class LoaderConfig(Section):
         metadata={"range": (0, 1024)},
     )
     processes: int = within(0, 0, 1024)
+    prefetch_factor: int = within(0, 0, 2**16)
     prefetch_bytes: int | str = "2gb"
+    pin_memory: bool = False
     timeout: float = within(0.0, 0)
     predownload: int = within(20_000, 0)
     download_threads: int = within(0, 0, 1024)

@@ -148,7 +148,9 @@ class BatchIterator(grain.DatasetIterator):
             workers = [ProcessWorker(pickled, feed.whereabouts) for _ in range(loader.processes)]
         steps = range(self._step, feed.num_steps)
         max_bytes = parse_size(loader.prefetch_bytes, "config.loader.prefetch_bytes")
-        self._prefetcher = Prefetcher(workers, self._convert, steps, max_bytes, feed.batch_bytes)
+        self._prefetcher = Prefetcher(
+            workers, self._convert, steps, max_bytes, feed.batch_bytes, loader.prefetch_factor
+        )
         # This also runs at exit, while threads can still finish cleanly.
         self._stop_prefetcher = weakref.finalize(self, self._prefetcher.close)
 

@@ -38,8 +38,13 @@ class Prefetcher:
         steps: range,
         max_bytes: int,
         batch_bytes: int,
+        per_worker: int = 0,
     ) -> None:
-        """Starts at once. At most `max_bytes` of batches are ahead, but always one batch."""
+        """Starts at once. At most `max_bytes` of batches are ahead, but always one batch.
+
+        At most `per_worker` are ahead for each worker. 0 means two each, and two more.
+        """
+        self._max_ahead = per_worker * len(workers) or 2 * len(workers) + 2
         self.workers, self._convert = workers, convert
         self._max_bytes, self._batch_bytes = max_bytes, max(batch_bytes, 1)
         self._head = self._next_to_load = self._next_to_convert = steps.start
@@ -106,7 +111,7 @@ class Prefetcher:
             memory.release_idle()
 
     def _has_room(self) -> bool:
-        depth = min(max(self._max_bytes // self._batch_bytes, 1), 2 * len(self.workers) + 2)
+        depth = min(max(self._max_bytes // self._batch_bytes, 1), self._max_ahead)
         return self._next_to_load < min(self._head + depth, self._stop)
 
     def _load_steps(self, worker: Worker) -> None:
