@@ -1,6 +1,7 @@
 """Lines and JSON from text files as people save them: any line ending, BOMs, UTF-16, gzip."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import json
@@ -58,9 +59,16 @@ def json_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, dict[str, Any]]
 
 def json_value(file: BinaryIO, name: str) -> Any:
     """Returns the one JSON value in a file."""
+    with opened(file, name) as text:
+        return _parse(text.read(), name, 1)
+
+
+@contextlib.contextmanager
+def opened(file: BinaryIO, name: str) -> Iterator[io.TextIOWrapper]:
+    """Lends the text of a file. Bytes that are not UTF-8 become lone surrogates."""
     try:
         with _decoded(file) as text:
-            return _parse(text.read(), name, 1)
+            yield text
     except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{name}: {error}. Was the file copied in full?") from None
 
@@ -69,13 +77,6 @@ def _parse(text: str, name: str, first_line: int) -> Any:
     # Unlike orjson, this reads the NaN and Infinity that Python's own json module writes.
     try:
         value = json.loads(text)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()
-        return value
-    except UnicodeError:
-        raise DataError(
-            f"{name}:{first_line}: a \\u escape holds half a character. Mend or remove the line."
-        ) from None
     except json.JSONDecodeError as error:
         raise DataError(
             f"{name}:{first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
@@ -83,6 +84,20 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         ) from None
     except (RecursionError, ValueError):
         raise DataError(f"{name}:{first_line}: the JSON is too deep or too large.") from None
+    if "\\ud" in text or "\\uD" in text or not text.isascii():
+        require_unicode(value, name, first_line)
+    return value
+
+
+def require_unicode(value: Any, name: str, line: int) -> None:
+    """Raises DataError if a parsed JSON value holds a lone surrogate."""
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise DataError(
+            f"{name}:{line}: the text is not UTF-8, or a \\u escape holds half a character. "
+            "Save the file as UTF-8, or mend the line."
+        ) from None
 
 
 def _decoded(file: BinaryIO) -> io.TextIOWrapper:

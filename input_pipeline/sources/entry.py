@@ -18,8 +18,11 @@ class Entry:
     def __init__(self, values: Mapping[str, Any], file: str, line: int) -> None:
         self.values, self._file, self._line = values, file, line
 
+    def __str__(self) -> str:
+        return f"{self._file}:{self._line}"
+
     def error(self, message: str) -> DataError:
-        return DataError(f"{self._file}:{self._line}: {message}")
+        return DataError(f"{self}: {message}")
 
     def text(self, *keys: str, default: str | None = None) -> str:
         """Returns the first of `keys` that is there, as text. Without a default, one must be."""

@@ -1,5 +1,6 @@
 """Datasets that list files: each reader of one turns its layout into these rows."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -94,6 +95,10 @@ class Listing(Indexed):
         cells = self.index.cells
         return {name: cells[name][row] for name in ("id", "text", "lang", "spk")}
 
+    def of_kind(self, candidates: Sequence[str]) -> "Listing":
+        """Returns the listing of the files in a column so named, if records name several."""
+        return self
+
     def content(self, row: int) -> str | bytes | memoryview | Array:
         """Returns a record's file: its path if that is local, and else what it holds."""
         stored = self.piece(row)
@@ -130,6 +135,30 @@ def locate(path: str, folder: str, where: str = "") -> str:
     if os.path.isabs(path):
         return path
     return os.path.abspath(path if os.path.exists(path) else os.path.join(folder, path))
+
+
+class Locator:
+    """Does what `locate` does for the many paths of one manifest, mostly without a system call."""
+
+    def __init__(self, folder: str, from_working_directory: bool = True) -> None:
+        self._folder, self._local = folder, not is_remote(folder)
+        self._from_working_directory = from_working_directory
+        self._here: set[str] = set()
+        if from_working_directory and self._local and os.getcwd() != folder:
+            with contextlib.suppress(OSError):
+                self._here = set(os.listdir())
+
+    def __call__(self, path: str, where: object) -> str:
+        """Returns a path that stays right in any working directory. `where` names its line."""
+        if not self._local:
+            return locate(path, self._folder, str(where))
+        if path.startswith("/") or is_remote(path):
+            return path
+        if path.startswith((".", "~")) or "/." in path or path.partition("/")[0] in self._here:
+            if self._from_working_directory:
+                return locate(path, self._folder)
+            return os.path.abspath(os.path.join(self._folder, os.path.expanduser(path)))
+        return f"{self._folder}/{path}"
 
 
 def is_link(path: str, folder: str) -> bool:

@@ -1,45 +1,123 @@
-"""JSON-lines manifests of audio files, with NeMo's keys."""
+"""Manifests: JSON lines, JSON lists, CSV and TSV that list files or links, with their texts."""
 
-import math
+import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
-from input_pipeline.formats import text
-from input_pipeline.sources.entry import Entry, with_splits
-from input_pipeline.sources.listing import Listing, Row, locate
+from input_pipeline.errors import ConfigError, DataError, StorageError, printable
+from input_pipeline.sources import columns, corpus_splits, manifest_rows, splits
+from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
 
-_NAME = "manifest.jsonl"
+_logger = logging.getLogger(__name__)
+
+_TABLE = re.compile(r"(.+)\.(jsonl|ndjson|json|csv|tsv)(\.gz)?", re.IGNORECASE)
+_USUAL = ("manifest", "metadata", "captions")
+_AROUND_SPLIT = re.compile(r"^(manifest|metadata|captions)[-_.]|[-_.](manifest|metadata|captions)$")
+_MOST_TABLES_TRIED = 16
 
 
-def _rows(place: Place, manifest: str) -> Iterator[Row]:
-    folder = os.path.dirname(manifest)
-    with place.files.open(manifest) as file:
-        entries = (Entry(v, manifest, line) for line, v in text.json_lines(file, manifest))
-        for split, entry in with_splits(entries):
-            path = entry.text("audio_filepath")
-            yield Row(
-                split,
-                entry.text("id", default=os.path.splitext(os.path.basename(path))[0]),
-                locate(path, folder),
-                entry.text("text"),
-                entry.text("lang", default=""),
-                entry.text("speaker", default=""),
-                entry.number("duration", default=math.nan),
-                entry.number("offset", default=math.nan),
+class Manifest(Listing):
+    """The records of one manifest, or of one for each split."""
+
+    def __init__(self, place: Place, candidates: Sequence[str] = ()) -> None:
+        """Takes the files in the first column there is of `candidates`, or else in any usual one."""
+        self._place, found = place, _manifests(place)
+        if not found:
+            raise DataError(f"{place.path}: found no manifest. Give the path of the file itself.")
+        if len(found) > 1 and not any(found.values()):
+            choices = ", ".join(map(os.path.basename, found))
+            raise ConfigError(
+                f"{place.path} holds several manifests: {choices}. Give the path of one."
             )
+        self._names = manifest_rows.first_names(place, next(iter(found)))
+        candidates = (*candidates, *manifest_rows.FILE_COLUMNS)
+        self._column = columns.first_of(self._names, candidates)
+
+        def rows() -> Iterator[Row]:
+            for path, split in found.items():
+                yield from manifest_rows.rows(place, path, split, candidates)
+
+        chosen = corpus_splits.narrowed(place, found.values())
+        super().__init__(chosen, list(found), rows, [os.getcwd(), candidates])
+
+    def of_kind(self, candidates: Sequence[str]) -> Listing:
+        config = self._place.config
+        texts = (*columns.TEXT, "text_filepath")
+        if self._names and not config.text_key and not columns.first_of(self._names, texts):
+            _logger.warning(
+                "%s has no column of texts, so they are empty. Set the source's text_key to one "
+                "of: %s.",
+                printable(self.path),
+                printable(", ".join(self._names[:40])),
+            )
+        wanted = columns.first_of(self._names, candidates)
+        if config.file_key or wanted in ("", self._column):
+            return self
+        return Manifest(self._place, candidates)
 
 
-def _open(place: Place) -> Listing:
-    manifest = place.path if place.names is None else os.path.join(place.path, _NAME)
-    return Listing(place, [manifest], lambda: _rows(place, manifest), os.getcwd())
+def _stem(name: str) -> str:
+    match = _TABLE.fullmatch(name)
+    return match[1] if match else ""
+
+
+def _lists_files(place: Place, path: str) -> bool:
+    try:
+        names = manifest_rows.first_names(place, path)
+    except StorageError:
+        raise
+    except DataError:  # Left to the reader, which names the line, unless this is other JSON.
+        return not path.lower().endswith(".json")
+    own = place.config.file_key.lower()
+    return bool(columns.first_of(names, [own] if own else manifest_rows.FILE_COLUMNS))
+
+
+def _usual(place: Place, folder: str, names: Sequence[str]) -> str:
+    """Returns the path of the table in a folder whose name says that it is the manifest, or ""."""
+    named = [name for stem in _USUAL for name in names if _stem(name).lower() == stem]
+    paths = [os.path.join(folder, name) for name in named]
+    plain = (path for path in paths if not path.lower().endswith(".json"))
+    return next((path for path in paths if _lists_files(place, path)), None) or next(plain, "")
+
+
+def _manifests(place: Place) -> dict[str, str]:
+    """Maps the manifests at a place to the split that each is, or to ""."""
+    if place.names is None:
+        return {place.path: ""}
+    tables = [name for name, is_folder in place.names.items() if not is_folder and _stem(name)]
+    if subset := [name for name in tables if _stem(name) == place.config.subset]:
+        return {os.path.join(place.path, subset[0]): ""}
+    by_split: dict[str, str] = {}
+    for name in tables:
+        split, path = _AROUND_SPLIT.sub("", _stem(name)), os.path.join(place.path, name)
+        if splits.is_split(split) and split not in by_split and _lists_files(place, path):
+            by_split[split] = path
+    if not by_split and (usual := _usual(place, place.path, tables)):
+        return {usual: ""}
+    if not by_split:
+        for name, folder in corpus_splits.folders(place).items():
+            if usual := _usual(place, folder, list(place.files.names(folder))):
+                by_split[name] = usual
+    if by_split:
+        return {path: split for split, path in by_split.items()}
+    # Many tables are more likely each file's own metadata.
+    paths = [os.path.join(place.path, name) for name in tables]
+    few = len(paths) <= _MOST_TABLES_TRIED
+    return {path: "" for path in paths if few and _lists_files(place, path)}
+
+
+def _matches(place: Place) -> bool:
+    if place.names is None:
+        return bool(_stem(os.path.basename(place.path.partition("?")[0])))
+    return bool(_manifests(place))
 
 
 LAYOUT = Layout(
     name="manifest",
-    looks_for=f"a .jsonl file, or a folder with {_NAME}",
-    matches=lambda place: (
-        place.path.endswith(".jsonl") if place.names is None else _NAME in place.names
-    ),
-    open=_open,
+    looks_for="a .jsonl, .json, .csv or .tsv file that lists files or links, or a folder with one",
+    matches=_matches,
+    open=Manifest,
+    markers=("manifest.jsonl", "metadata.jsonl", "metadata.csv"),
 )
