@@ -102,7 +102,7 @@ class _Rows:
         return [new if '""' in old else old for new, old in zip(parsed, plain, strict=True)]
 
     def _continued(self, number: int, line: str, whole: bool) -> list[str] | None:
-        """Returns the fields of a record whose quoted text goes on over more lines, if it is one."""
+        """Returns the fields of a record whose quoted text spans lines, if this is one."""
         taken: list[tuple[int, str]] = []
         while len(taken) < _LINES_IN_RECORD and (item := self._next()):
             taken.append(item)

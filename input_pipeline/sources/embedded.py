@@ -94,7 +94,7 @@ def files_of(source: Source, candidates: Sequence[str], kind: str = "") -> Listi
             f"{source.path} lists no files of the kind that is needed here. "
             "Check the path, and that the config is of the right recipe."
         )
-    return source
+    return source.of_kind(candidates)
 
 
 def _indexing(table: Table, column: str, names_files: bool) -> tuple[Place, Any, Any, Any]:

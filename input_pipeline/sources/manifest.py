@@ -22,7 +22,7 @@ class Manifest(Listing):
     """The records of one manifest, or of one for each split."""
 
     def __init__(self, place: Place, candidates: Sequence[str] = ()) -> None:
-        """Takes the files in the first column there is of `candidates`, or else in any usual one."""
+        """Takes the files in the first there is of the columns `candidates`, or any usual one."""
         self._place, found = place, _manifests(place)
         if not found:
             raise DataError(f"{place.path}: found no manifest. Give the path of the file itself.")
@@ -94,7 +94,8 @@ def _manifests(place: Place) -> dict[str, str]:
         split, path = _AROUND_SPLIT.sub("", _stem(name)), os.path.join(place.path, name)
         if splits.is_split(split) and split not in by_split and _lists_files(place, path):
             by_split[split] = path
-    if not by_split and (usual := _usual(place, place.path, tables)):
+    trains = any(split.lower().startswith("train") for split in by_split)
+    if not trains and (usual := _usual(place, place.path, tables)):
         return {usual: ""}
     if not by_split:
         for name, folder in corpus_splits.folders(place).items():

@@ -30,7 +30,7 @@ class Pictures(View):
                 texts = filter(None, [columns.text_column(source)])
                 self._files, self._columns = files, (*files, *texts)
         elif not isinstance(source, Unindexed):
-            source = embedded.files_of(source, ())
+            source = embedded.files_of(source, columns.IMAGE)
         super().__init__(source)
         self._size = min(len(source), max_samples or len(source))
         if self.shard_starts is not None and self._size < len(source):
