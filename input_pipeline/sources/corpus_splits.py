@@ -13,7 +13,12 @@ _SAME = {"training": "train", "valid": "validation", "val": "validation", "dev":
 
 def folders(place: Place) -> dict[str, str]:
     """Maps the names of the folders at a place that are splits to their paths."""
-    return {name: os.path.join(place.path, name) for name in splits.of_folders(place.names or {})}
+    asked = place.config.split.split("+")
+    return {
+        name: os.path.join(place.path, name)
+        for name, is_folder in (place.names or {}).items()
+        if is_folder and (splits.is_split(name) or name in asked)
+    }
 
 
 def narrowed(place: Place, available: Iterable[str]) -> Place:

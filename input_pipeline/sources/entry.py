@@ -58,6 +58,23 @@ class Entry:
             raise self.error(f'"{keys[0]}" is {value!r:.40}. It must be a number, at least 0.')
         return number
 
+    def items(self, key: str) -> list[Any]:
+        """Returns a list, which is empty if the record has none."""
+        value = self._find((key,), [])
+        if not isinstance(value, list | None):
+            raise self.error(f'"{key}" is {value!r:.40}. It must be a list.')
+        return value or []
+
+    def entries(self, key: str) -> list["Entry"]:
+        """Returns the objects of a list, which is empty if the record has none."""
+        return [self.inner(key, value) for value in self.items(key)]
+
+    def inner(self, key: str, value: Any) -> "Entry":
+        """Returns an object that was found under `key`."""
+        if type(value) is not dict:
+            raise self.error(f'"{key}" holds {value!r:.40}, where a JSON object must be.')
+        return Entry(value, self._file, self._line)
+
     def _find(self, keys: tuple[str, ...], default: Any) -> Any:
         for key in keys:
             if key in self.values:

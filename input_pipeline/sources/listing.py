@@ -12,10 +12,18 @@ from input_pipeline.records import Array, Record
 from input_pipeline.sources.index import Kind
 from input_pipeline.sources.source import Indexed, Place
 from input_pipeline.storage import local
+from input_pipeline.storage.files import absolute
 from input_pipeline.storage.links import Links
 from input_pipeline.storage.objects import Entry
 from input_pipeline.storage.remote import is_remote, is_web
 from input_pipeline.storage.stored import Stored
+
+NEVER_RUN = (
+    "is a shell command. It is never run, as a dataset could then do anything on this machine. "
+    "Put the path of the audio file in its place: WAV, FLAC, MP3, Ogg and PCM SPHERE are read "
+    "directly, at any rate."
+)
+"""Ends the message about a manifest that makes its audio with a command."""
 
 _SAMPLED_PATHS = 64
 
@@ -63,10 +71,11 @@ class Listing(Indexed):
         inputs: Sequence[str | Entry],
         rows: Callable[[], Iterable[Row]],
         settings: Any = None,
+        splits: Iterable[str] = (),
     ) -> None:
         """Indexes `rows`, or opens that index if the `inputs` and the JSON `settings` are as then.
 
-        `rows` gives all splits, or at least those that `place` wants.
+        `rows` gives all splits, or at least those that `place` wants; `splits` then names all.
         """
         config = place.config
 
@@ -79,6 +88,7 @@ class Listing(Indexed):
         own += [config.text_key, config.file_key, config.root]
         index = place.index(inputs, _COLUMNS, completed, [own, settings])
         super().__init__(place.path, index, place.files)
+        self.splits = sorted({*self.splits, *splits} - {""})
         self._links = Links(place.files.cache, config.links)
         sample = range(0, len(self), len(self) // _SAMPLED_PATHS + 1)
         self.uses_cache = any(is_remote(index.cells["path"][row]) for row in sample)
@@ -140,25 +150,38 @@ def locate(path: str, folder: str, where: str = "") -> str:
 class Locator:
     """Does what `locate` does for the many paths of one manifest, mostly without a system call."""
 
-    def __init__(self, folder: str, from_working_directory: bool = True) -> None:
-        self._folder, self._local = folder, not is_remote(folder)
-        self._from_working_directory = from_working_directory
+    def __init__(self, manifest: str, root: str, *, beside: bool = False, up: int = 0) -> None:
+        """A `root` is the only folder of relative paths.
+
+        Args:
+            manifest: The file.
+            root: The source's setting.
+            beside: Whether the working directory is not to be tried.
+            up: How many folders above the manifest's own to try too, for the first relative path.
+        """
+        self.folder = absolute(root) if root else os.path.dirname(manifest)
+        self._local, self._up = not is_remote(self.folder), 0 if root else up
+        self._only_folder = bool(root) or beside
         self._here: set[str] = set()
-        if from_working_directory and self._local and os.getcwd() != folder:
+        if not self._only_folder and os.getcwd() != self.folder:
             with contextlib.suppress(OSError):
                 self._here = set(os.listdir())
 
     def __call__(self, path: str, where: object) -> str:
         """Returns a path that stays right in any working directory. `where` names its line."""
         if not self._local:
-            return locate(path, self._folder, str(where))
+            return locate(path, self.folder, str(where))
         if path.startswith("/") or is_remote(path):
             return path
+        if self._up:
+            above = [os.path.normpath(self.folder + "/.." * n) for n in range(self._up + 1)]
+            found = (folder for folder in above if os.path.exists(f"{folder}/{path}"))
+            self.folder, self._up = next(found, self.folder), 0
         if path.startswith((".", "~")) or "/." in path or path.partition("/")[0] in self._here:
-            if self._from_working_directory:
-                return locate(path, self._folder)
-            return os.path.abspath(os.path.join(self._folder, os.path.expanduser(path)))
-        return f"{self._folder}/{path}"
+            if self._only_folder:
+                return os.path.abspath(os.path.join(self.folder, os.path.expanduser(path)))
+            return locate(path, self.folder)
+        return f"{self.folder}/{path}"
 
 
 def is_link(path: str, folder: str) -> bool:

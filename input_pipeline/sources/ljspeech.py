@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats import text
+from input_pipeline.sources import manifest
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
+from input_pipeline.storage.remote import is_web
 
 _METADATA = "metadata.csv"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -43,6 +45,13 @@ def _rows(place: Place, metadata: str) -> Iterator[Row]:
             yield Row("", name, path, texts[-1] or texts[0], lang="en", spk="ljspeech")
 
 
+def _matches(place: Place) -> bool:
+    names = place.names or {}
+    if _METADATA not in names or not ("wavs" in names or is_web(place.path)):
+        return False
+    return not manifest.has_header(place, os.path.join(place.path, _METADATA))
+
+
 def _open(place: Place) -> Listing:
     metadata = os.path.join(place.path, _METADATA)
     return Listing(place, [metadata], lambda: _rows(place, metadata))
@@ -51,6 +60,7 @@ def _open(place: Place) -> Listing:
 LAYOUT = Layout(
     name="ljspeech",
     looks_for=f"{_METADATA} and wavs/",
-    matches=lambda place: {_METADATA, "wavs"} <= set(place.names or ()),
+    matches=_matches,
     open=_open,
+    markers=(_METADATA,),
 )

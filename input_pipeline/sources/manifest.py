@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from input_pipeline.errors import ConfigError, DataError, StorageError, printable
+from input_pipeline.errors import ConfigError, DataError, printable
 from input_pipeline.sources import columns, corpus_splits, manifest_rows, splits
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
@@ -35,12 +35,14 @@ class Manifest(Listing):
         candidates = (*candidates, *manifest_rows.FILE_COLUMNS)
         self._column = columns.first_of(self._names, candidates)
 
-        def rows() -> Iterator[Row]:
-            for path, split in found.items():
-                yield from manifest_rows.rows(place, path, split, candidates)
+        place = corpus_splits.narrowed(place, found.values())
+        wanted = [path for path, split in found.items() if place.wants(split)]
 
-        chosen = corpus_splits.narrowed(place, found.values())
-        super().__init__(chosen, list(found), rows, [os.getcwd(), candidates])
+        def rows() -> Iterator[Row]:
+            for path in wanted:
+                yield from manifest_rows.rows(place, path, found[path], candidates)
+
+        super().__init__(place, wanted, rows, [os.getcwd(), candidates], found.values())
 
     def of_kind(self, candidates: Sequence[str]) -> Listing:
         config = self._place.config
@@ -63,15 +65,17 @@ def _stem(name: str) -> str:
     return match[1] if match else ""
 
 
-def _lists_files(place: Place, path: str) -> bool:
-    try:
-        names = manifest_rows.first_names(place, path)
-    except StorageError:
-        raise
-    except DataError:  # Left to the reader, which names the line, unless this is other JSON.
-        return not path.lower().endswith(".json")
-    own = place.config.file_key.lower()
+def has_header(place: Place, path: str, if_broken: bool = False) -> bool:
+    """Whether a file's first record has a column of files."""
+    names, own = manifest_rows.readable_names(place, path), place.config.file_key.lower()
+    if names is None:
+        return if_broken
     return bool(columns.first_of(names, [own] if own else manifest_rows.FILE_COLUMNS))
+
+
+def _lists_files(place: Place, path: str) -> bool:
+    # A broken table is left to the reader, which names the line. Other JSON is everywhere.
+    return has_header(place, path, if_broken=not path.lower().endswith(".json"))
 
 
 def _usual(place: Place, folder: str, names: Sequence[str]) -> str:
@@ -86,7 +90,8 @@ def _manifests(place: Place) -> dict[str, str]:
     """Maps the manifests at a place to the split that each is, or to ""."""
     if place.names is None:
         return {place.path: ""}
-    tables = [name for name, is_folder in place.names.items() if not is_folder and _stem(name)]
+    files = [name for name, is_folder in place.names.items() if not is_folder]
+    tables = list(filter(_stem, files))
     if subset := [name for name in tables if _stem(name) == place.config.subset]:
         return {os.path.join(place.path, subset[0]): ""}
     by_split: dict[str, str] = {}
@@ -103,8 +108,9 @@ def _manifests(place: Place) -> dict[str, str]:
                 by_split[name] = usual
     if by_split:
         return {path: split for split, path in by_split.items()}
-    # Many tables are more likely each file's own metadata.
-    paths = [os.path.join(place.path, name) for name in tables]
+    # A table that is named like another file, or is one of many, is that file's own metadata.
+    others = {name.partition(".")[0] for name in files if not _stem(name)}
+    paths = [os.path.join(place.path, name) for name in tables if _stem(name) not in others]
     few = len(paths) <= _MOST_TABLES_TRIED
     return {path: "" for path in paths if few and _lists_files(place, path)}
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from input_pipeline.config.common import SourceConfig
+from input_pipeline.errors import DataError, StorageError
 from input_pipeline.formats import delimited, json_list, text
 from input_pipeline.sources import columns
 from input_pipeline.sources.entry import Entry, with_splits
 from input_pipeline.sources.listing import Locator, Row, is_link
 from input_pipeline.sources.source import Place
-from input_pipeline.storage.files import absolute
 
 FILE_COLUMNS = (*columns.AUDIO, *columns.CODEC, *columns.IMAGE, *columns.ANY_FILE, *columns.LINK)
 
@@ -61,6 +61,16 @@ def first_names(place: Place, path: str) -> list[str]:
         return next((list(entry.values) for entry in records), [])
 
 
+def readable_names(place: Place, path: str) -> list[str] | None:
+    """Returns `first_names`, or None for a file that does not begin like a manifest."""
+    try:
+        return first_names(place, path)
+    except StorageError:
+        raise
+    except DataError:
+        return None
+
+
 def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iterator[Row]:
     """Yields a manifest's rows.
 
@@ -71,8 +81,7 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
         candidates: The names that the column of files may have, best first.
     """
     config = place.config
-    folder = absolute(config.root) if config.root else os.path.dirname(path)
-    below, anywhere = Locator(folder, False), Locator(folder, not config.root)
+    below, anywhere = Locator(path, config.root, beside=True), Locator(path, config.root)
     keys_of = functools.lru_cache(256)(functools.partial(_keys, config, candidates))
     records = entries(place, path)
     for own, entry in ((split, e) for e in records) if split else with_splits(records):
@@ -94,7 +103,7 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
             name = name.rpartition(".")[0] or name
             # Hugging Face's `file_name` is always relative to the table.
             file = (below if column == "file_name" else anywhere)(file, entry)
-            link = is_link(file, folder)
+            link = is_link(file, below.folder)
         if keys.text_file:
             transcript = text_in(place, anywhere(_file(entry, keys.text_file), entry))
         else:
