@@ -7,6 +7,7 @@ import traceback
 import types
 from typing import Any
 
+from input_pipeline.config import training_yaml
 from input_pipeline.config.common import Config
 from input_pipeline.errors import ConfigError
 
@@ -24,7 +25,8 @@ def _bundled() -> dict[str, pathlib.Path]:
 def load_config(path: str | os.PathLike[str]) -> Any:
     """Returns the config in a file, or the bundled config of a recipe, such as "speech".
 
-    A Python file defines `get_config()`. Each call gives a new config, which you may change.
+    A Python file defines `get_config()`. A YAML file is an OmegaConf training config, and gives a
+    `SpeechTextConfig`. Each call gives a new config, which you may change.
     """
     file = pathlib.Path(path).expanduser()
     if not file.is_file():
@@ -34,6 +36,8 @@ def load_config(path: str | os.PathLike[str]) -> Any:
                 f"{path}: no such config file. Give a file, or one of: {', '.join(bundled)}."
             )
         file = bundled[str(path)]
+    if file.suffix.lower() in (".yaml", ".yml"):
+        return training_yaml.load(file)
     config = _run(file)
     if not isinstance(config, Config):
         raise ConfigError(

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from input_pipeline.batching.by_length import plan_lengths
+from input_pipeline.config import ranks
 from input_pipeline.config.common import Remainder
-from input_pipeline.delivery import ranks
 from input_pipeline.delivery.iterator import checked_step
 from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shapes import Shard

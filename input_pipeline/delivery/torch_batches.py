@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from input_pipeline.config import ranks
 from input_pipeline.config.section import suggest
-from input_pipeline.delivery import ranks
 from input_pipeline.delivery.feed import Feed
 from input_pipeline.delivery.iterator import BatchIterator, checked_step
 from input_pipeline.delivery.state import Signature, check_hosts_agree

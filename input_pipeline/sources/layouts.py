@@ -4,11 +4,24 @@ import dataclasses
 import logging
 import os
 import re
+from collections.abc import Iterable
 
 from input_pipeline.config.common import SourceConfig
 from input_pipeline.config.section import suggest, validated
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.sources import ljspeech, manifest, mds, mel_store
+from input_pipeline.sources import (
+    common_voice,
+    corpus_splits,
+    gigaspeech,
+    kaldi,
+    lhotse,
+    libri,
+    ljspeech,
+    manifest,
+    mds,
+    mel_store,
+    sidecars,
+)
 from input_pipeline.sources.source import Layout, Place, Source
 from input_pipeline.storage.files import Files, absolute
 from input_pipeline.storage.remote import RefusedError, is_remote, is_web
@@ -19,10 +32,19 @@ LAYOUTS = [
     mel_store.LAYOUT,
     mds.LAYOUT,
     ljspeech.LAYOUT,
+    libri.LIBRISPEECH,
+    libri.LIBRITTS,
+    common_voice.LAYOUT,
+    gigaspeech.LAYOUT,
+    kaldi.LAYOUT,
+    lhotse.LAYOUT,
+    sidecars.IMG2DATASET,
     manifest.LAYOUT,
+    sidecars.FILES,
 ]
 """In the order in which they are tried."""
 
+_FOLDERS_TRIED = 32
 _PATTERN = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}|\*")
 
 
@@ -83,7 +105,8 @@ def _is_served(url: str, files: Files) -> bool:
 
 def _detect(place: Place) -> Layout | None:
     if place.config.format == "auto":
-        return next((layout for layout in LAYOUTS if layout.matches(place)), None)
+        layout = _first_match(place)
+        return None if layout and _is_among_others(place, layout) else layout
     by_name = {layout.name: layout for layout in LAYOUTS}
     if place.config.format not in by_name:
         hint = suggest(place.config.format, by_name)
@@ -91,7 +114,34 @@ def _detect(place: Place) -> Layout | None:
     return by_name[place.config.format]
 
 
+def _first_match(place: Place) -> Layout | None:
+    return next((layout for layout in LAYOUTS if layout.matches(place)), None)
+
+
+def _inner_layouts(place: Place, names: Iterable[str]) -> dict[str, Layout]:
+    """Returns the layouts of those of the first folders among `names` that are datasets."""
+    folders = [name for name in names if place.names and place.names[name]][:_FOLDERS_TRIED]
+    configs = {name: SourceConfig(path=os.path.join(place.path, name)) for name in folders}
+    found = {name: _first_match(place_of(own, "", place.files)) for name, own in configs.items()}
+    return {name: layout for name, layout in found.items() if layout}
+
+
+def _is_among_others(place: Place, layout: Layout) -> bool:
+    """Whether what looks like a corpus's splits, such as dev-clean/, lies beside other datasets."""
+    splits = corpus_splits.folders(place)
+    rest = {name: is_folder for name, is_folder in (place.names or {}).items() if name not in splits}
+    if not (splits and any(rest.values())) or layout.matches(dataclasses.replace(place, names=rest)):
+        return False
+    # Beside clear splits, a folder of the same layout is a split with an unusual name.
+    own = [layout] if len(splits) > 1 or "train" in splits else []
+    return any(other not in (*own, sidecars.FILES) for other in _inner_layouts(place, rest).values())
+
+
 def _unknown(place: Place) -> DataError:
+    if inner := _inner_layouts(place, place.names or ()):
+        return DataError(
+            f"{place.path} is a folder of datasets: {', '.join(inner)}. Give each as a source."
+        )
     what = "the folder is empty" if place.names == {} else "found no dataset"
     sought = "; ".join(f"{layout.looks_for} ({layout.name})" for layout in LAYOUTS)
     return DataError(f"{place.path}: {what}. Check the path. Looked for: {sought}.")
