@@ -41,7 +41,9 @@ def load(file: pathlib.Path) -> SpeechTextConfig:
         return _config(_Node(_parsed(file), ""))
     except ConfigError as error:
         message = str(error)
-        raise ConfigError(f"{file}{'' if message[0] == ':' else ': '}{message}") from error.__cause__
+        raise ConfigError(
+            f"{file}{'' if message[0] == ':' else ': '}{message}"
+        ) from error.__cause__
 
 
 def _parsed(file: pathlib.Path) -> Any:

@@ -80,7 +80,9 @@ def _row(split: str, entry: Entry, recording: Entry, said: list[Entry], locate: 
     text = " ".join(filter(None, (own.text("text", default="") for own in said)))
     lang, speaker = (_shared(said, key) for key in ("language", "speaker"))
     link = is_link(path, locate.folder)
-    return Row(split, entry.text("id"), path, text, lang, speaker, seconds, start, channel, link=link)
+    return Row(
+        split, entry.text("id"), path, text, lang, speaker, seconds, start, channel, link=link
+    )
 
 
 def _source(entry: Entry, recording: Entry) -> tuple[Entry, float]:
