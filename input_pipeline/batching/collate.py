@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline import memory
-from input_pipeline.batching import padding
+from input_pipeline.batching import headers, padding
 from input_pipeline.batching.fields import NO_DEFAULT, Axis, Field, Fields
 from input_pipeline.batching.landing import Landed
 from input_pipeline.plan.shapes import Shape
@@ -49,7 +49,7 @@ class Collation:
         self._shape, self._valid, self._trim = shape, valid, trim
         self._names: list[str] = []
         self._jobs: list[list[int]] = []
-        self._inputs: list[list[Array]] = []
+        self._inputs: list[headers.Headers] = []
         self._widths: list[Array] = []
         self.real_frames = self.padded_frames = 0
         self.batch = self._collate(fields, records)
@@ -59,7 +59,7 @@ class Collation:
         """Fills the arrays, and returns an error for each row with values that are not finite."""
         if not (self._jobs and len(self._valid)):
             return []
-        addresses = np.array([[array.ctypes.data for array in own] for own in self._inputs])
+        addresses = np.array([own.addresses for own in self._inputs])
         not_finite = np.zeros(addresses.shape, bool)
         padding.pad(np.array(self._jobs), addresses, np.array(self._widths), not_finite)
         if not not_finite.any():
@@ -95,26 +95,26 @@ class Collation:
     def _padded(self, name: str, field: Field, values: list[Any]) -> Batch:
         sizes = [n.size(self._shape) if isinstance(n, Axis) else n for n in field.shape]
         dtype = np.dtype(field.dtype)
-        widen = (
-            padding.CAN_WIDEN
-            and dtype == np.float32
-            and all(getattr(value, "dtype", None) == _FLOAT16 for value in values)
-        )
-        arrays = _contiguous(name, values, _FLOAT16 if widen else dtype)
-        shapes = self._checked_shapes(name, field, arrays, sizes)
+        first = getattr(values[0], "dtype", dtype) if values else dtype
+        widen = padding.CAN_WIDEN and dtype == _FLOAT32 and first == _FLOAT16
+        inputs = headers.of_ready(values, len(sizes), _FLOAT16 if widen else dtype)
+        if inputs is None:
+            widen, inputs = False, headers.of(_contiguous(name, values, dtype), len(sizes))
+        shapes = inputs.shapes
+        self._check_shapes(name, field, inputs, sizes)
         if self._trim:
             sizes = np.minimum(sizes, shapes.max(axis=0)).tolist()
         out = memory.empty((len(values), *sizes), dtype)
         axes = [i for i, n in enumerate(field.shape) if isinstance(n, Axis)] or [0]
         if len(axes) > 1:
             out.fill(field.fill)
-            for row, array in enumerate(arrays):
+            for row, array in enumerate(inputs.arrays):
                 kept = tuple(map(slice, np.minimum(array.shape, sizes)))
                 out[row][kept] = array[kept]
         else:
             self._names.append(name)
             self._jobs.append(padding.job(out, axes[0], field.fill, widen, field.finite))
-            self._inputs.append(arrays)
+            self._inputs.append(inputs)
             self._widths.append(shapes[:, axes[0] :].prod(axis=1))
 
         axis, lengths = field.shape[axes[0]], np.minimum(shapes[:, axes[0]], sizes[axes[0]])
@@ -128,12 +128,10 @@ class Collation:
             made[field.mask] = np.arange(sizes[axes[0]]) >= lengths[:, None]
         return made
 
-    def _checked_shapes(
-        self, name: str, field: Field, arrays: list[Array], sizes: list[int]
-    ) -> Array:
-        rank = len(sizes)
-        found = [a.shape if a.ndim == rank else (-1,) * rank for a in arrays]
-        shapes = np.array(found, np.int64).reshape(len(arrays), rank)
+    def _check_shapes(
+        self, name: str, field: Field, inputs: headers.Headers, sizes: list[int]
+    ) -> None:
+        arrays, _, shapes = inputs
         for i, (own, size) in enumerate(zip(field.shape, sizes, strict=True)):
             wrong = shapes[:, i] < 0 if isinstance(own, Axis) else shapes[:, i] != size
             if wrong.any():
@@ -147,10 +145,9 @@ class Collation:
                     row = int(outgrown.argmax())
                     cause = f"its {name} is {shapes[row, i]} long, but the plan allows {size}."
                     raise OutgrownError(row, cause)
-        return shapes
 
 
-_FLOAT16 = np.dtype(np.float16)
+_FLOAT16, _FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 
 
 def _landed(field: Field, values: list[Landed]) -> Array:

@@ -1,5 +1,6 @@
 """Copies, casts and pads the arrays of a whole batch in one call that releases the GIL."""
 
+import math
 import platform
 from typing import Any
 
@@ -23,16 +24,18 @@ _EXPONENT = {np.float16: 0x7C00, np.float32: 0x7F80_0000, np.float64: 0x7FF0 << 
 
 def job(out: Array, axis: int, fill: float, widen: bool, finite: bool) -> list[int]:
     """Describes how to fill `out`, whose rows are padded along `axis` of a row."""
-    outer = int(np.prod(out.shape[1 : axis + 1]))
+    outer = math.prod(out.shape[1 : axis + 1])
     size = out.dtype.itemsize
     fill_bits = int(np.array(fill, out.dtype).view(f"i{size}"))
     exponent = _EXPONENT.get(np.float16 if widen else out.dtype.type, 0) if finite else 0
-    width = int(np.prod(out.shape[axis + 1 :]))
+    width = math.prod(out.shape[axis + 1 :])
     return [out.ctypes.data, WIDEN if widen else size, outer, width, fill_bits, exponent]
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _pointer(context: Any, address: Any) -> Any:
+def pointer(context: Any, address: Any) -> Any:
+    """Turns an integer into a pointer, inside a kernel."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
 
@@ -52,8 +55,8 @@ def _widened(context: Any, bits: Any) -> Any:
 def _copy(source: int, target: int, count: int, width: int, fill: int, mask: int, bits: Any) -> Any:
     """Returns the largest exponent copied, if `mask` selects it."""
     values, out = (
-        numba.carray(_pointer(source), count, bits),
-        numba.carray(_pointer(target), width, bits),
+        numba.carray(pointer(source), count, bits),
+        numba.carray(pointer(target), width, bits),
     )
     largest, own_mask = bits(0), bits(mask)
     for i in range(count):
@@ -67,8 +70,8 @@ def _copy(source: int, target: int, count: int, width: int, fill: int, mask: int
 
 @kernel
 def _widen(source: int, target: int, count: int, width: int, fill: int, mask: int) -> Any:
-    values = numba.carray(_pointer(source), count, np.int16)
-    out = numba.carray(_pointer(target), width, np.int32)
+    values = numba.carray(pointer(source), count, np.int16)
+    out = numba.carray(pointer(target), width, np.int32)
     largest, own_mask = np.int16(0), np.int16(mask)
     for i in range(count):
         out[i] = _widened(values[i])

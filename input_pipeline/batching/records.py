@@ -51,9 +51,39 @@ class Records(grain.MapDataset):
         return printable(f'record "{known["id"]}" of {known["source"]} ({known["path"]})')
 
 
+class _Mapped(grain.MapDataset):
+    """Consecutive maps, each of which publishes its stage. Grain's own costs 2 us a map."""
+
+    def __init__(self, parent: grain.MapDataset, stage: int, function: Callable[..., Any]) -> None:
+        fused = isinstance(parent, _Mapped)
+        self._inner: grain.MapDataset = parent._inner if fused else parent
+        self._stages: list[tuple[int, Any]] = [
+            *(parent._stages if fused else ()),
+            (stage, function),
+        ]
+        super().__init__(self._inner)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __str__(self) -> str:
+        return "Mapped"
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        element, board = self._inner[index], activity.current.board
+        for stage, function in self._stages:
+            if element is None:
+                break
+            board[activity.STAGE] = stage
+            element = function(element)
+        return element
+
+
 @dataclasses.dataclass(frozen=True)
 class _Stage:
-    """Publishes its number before it runs."""
+    """A random map that publishes its number before it runs."""
 
     number: int
     function: Callable[..., Any]
@@ -77,14 +107,14 @@ def apply(
         if isinstance(transform, grain.transforms.RandomMap):
             dataset = dataset.random_map(_Stage(stage, transform.random_map), seed=next(seeds))
         elif isinstance(transform, grain.transforms.Map):
-            dataset = dataset.map(_Stage(stage, transform.map))
+            dataset = _Mapped(dataset, stage, transform.map)
         elif isinstance(transform, grain.transforms.Filter):
             raise ConfigError(
                 f"{stage_name(transform)} is a Filter, but batches are planned before records are "
                 "read. Filter the manifest instead, or set max_frames and max_tokens."
             )
         elif callable(transform) and not isinstance(transform, type):
-            dataset = dataset.map(_Stage(stage, transform))
+            dataset = _Mapped(dataset, stage, transform)
         else:
             raise ConfigError(
                 f"{transform!r:.80} is no transform. Give a function, or an instance of "

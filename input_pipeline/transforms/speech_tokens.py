@@ -8,10 +8,12 @@ import grain
 import numpy as np
 
 from input_pipeline.errors import DataError
+from input_pipeline.kernels import brief_kernel
 from input_pipeline.records import Array, Record
 from input_pipeline.transforms.tokenizers import user_tokenizer
 
 _SPAN = re.compile(r"<([a-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*)>(.*?)</\1>", re.DOTALL)
+_INT32 = np.dtype(np.int32)
 
 
 def span_languages(text: str) -> Iterator[str]:
@@ -26,6 +28,15 @@ def default_tokens(languages: Mapping[str, int], byte_offset: int = 1) -> dict[s
         tokens[f"<{name}>"] = byte_offset + 256 + 2 * number
         tokens[f"</{name}>"] = byte_offset + 257 + 2 * number
     return tokens
+
+
+@brief_kernel
+def _enclose(
+    data: bytes, offset: int, opening: int, closing: int, language: int, tok: Array, lang: Array
+) -> None:
+    tok[0], tok[-1], lang[:] = opening, closing, language
+    for i in range(len(data)):
+        tok[i + 1] = data[i] + offset
 
 
 class TokenizeSpeech(grain.transforms.Map):
@@ -52,7 +63,7 @@ class TokenizeSpeech(grain.transforms.Map):
             tokenizer: Yours, whose ids are then the whole of `tok`.
         """
         tokens = tokens or default_tokens(languages)
-        self._offset = np.int32(tokens["byte_offset"])
+        self._offset = tokens["byte_offset"]
         self._languages = {
             name: (number, tokens[f"<{name}>"], tokens[f"</{name}>"])
             for name, number in languages.items()
@@ -74,12 +85,10 @@ class TokenizeSpeech(grain.transforms.Map):
         number, opening, closing = self._languages[language]
         if self._tokenizer:
             tok = self._tokenizer(text)
-        else:
-            tok = np.frombuffer(b"\0%b\0" % text.encode(), np.uint8).astype(np.int32)
-            tok += self._offset
-            tok[0], tok[-1] = opening, closing
-        lang = np.empty(len(tok), np.int32)
-        lang.fill(number)
+            return tok, np.full(len(tok), number, np.int32)
+        data = text.encode()
+        tok, lang = np.empty(len(data) + 2, _INT32), np.empty(len(data) + 2, _INT32)
+        _enclose(data, self._offset, opening, closing, number, tok, lang)
         return tok, lang
 
     def _switched(self, text: str, language: str) -> tuple[Array, Array]:

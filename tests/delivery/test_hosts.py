@@ -19,7 +19,7 @@ from tests.stores import config_for, write_store
 ocp = pytest.importorskip("orbax.checkpoint").v1
 
 STEPS = 3
-# Devices 0 and 1 are the first host's. Then: the spec, and the quarters of the rows each host needs.
+# Devices 0 and 1 are the first host's. Then: the spec, and each host's quarters of the rows.
 LAYOUTS = {
     "4x1": ([[0], [1], [2], [3]], P("data"), [[0, 1], [2, 3]]),
     "2x2, model across hosts": ([[0, 2], [1, 3]], P("data"), [[0, 1, 2, 3]] * 2),
