@@ -70,10 +70,12 @@ class Placement:
         def put(name: str, array: Array) -> Any:
             shape, sharding, runs = self._layout(name, array.shape)
             array = _narrowed(name, array)
+
+            def part(index: Any) -> Any:
+                return array[runs[index[0].start or 0], *index[1:]]
+
             # This runs a fifth as much Python as `device_put` for each device and a join.
-            return jax.make_array_from_callback(
-                shape, sharding, lambda index: array[runs[index[0].start or 0], *index[1:]]
-            )
+            return jax.make_array_from_callback(shape, sharding, part)
 
         return _map_arrays(put, batch)
 
