@@ -136,6 +136,7 @@ class Prefetcher:
             if generation == self._generation:
                 self._loaded[step] = outcome
                 (self._can_convert if self._convert else self._can_take).notify()
+        del outcome  # An error's traceback holds this frame, and would then hold itself.
         return True
 
     def _convert_steps(self, convert: Convert) -> None:
@@ -159,6 +160,7 @@ class Prefetcher:
             if generation == self._generation:
                 self._done[step] = outcome
                 self._can_take.notify()
+        del outcome
         return True
 
 

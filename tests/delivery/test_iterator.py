@@ -115,8 +115,11 @@ def test_no_thread_outlives_its_iterator(store, ending):
 
 @pytest.mark.parametrize("where", ["transform", "on_batches"])
 def test_stop_iteration_in_a_transform_is_no_end_of_data(store, where):
+    started = []
+    batches = build(store, **{where: lambda x: next(iter(())) if started else x}).to_numpy()
+    started.append(True)
     with pytest.raises(RuntimeError, match="StopIteration"):
-        next(build(store, **{where: lambda _: next(iter(()))}).to_numpy())
+        next(batches)
 
 
 class Gate:
