@@ -16,12 +16,12 @@ from input_pipeline.errors import ConfigError
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, default: str = "speech") -> None:
     """Adds the flags that choose a config and its data."""
     parser.add_argument(
         "--config",
         metavar="FILE",
-        help="a config file, or a recipe's name (default: speech); "
+        help=f"a config file, or a recipe's name (default: {default}); "
         "set any of its fields with --config.batch.frame_budget=20000 and the like",
     )
     parser.add_argument(
@@ -33,9 +33,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config_from(arguments: argparse.Namespace) -> Config:
+def config_from(arguments: argparse.Namespace, default: str = "speech") -> Config:
     """Loads the config, replaces its sources, and then applies the overrides."""
-    config: Config = load_config(arguments.config or "speech")
+    config: Config = load_config(arguments.config or default)
     if arguments.data:
         config.sources = _sources(arguments.data, config)
     for path, value in arguments.overrides.items():

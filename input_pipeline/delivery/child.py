@@ -1,6 +1,7 @@
 """The main function of a worker process."""
 
 import ctypes
+import dataclasses
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ from input_pipeline import activity, memory
 from input_pipeline.delivery.channel import Channel, new_memory
 from input_pipeline.errors import ConfigError
 from input_pipeline.records import Array
+from input_pipeline.storage import objects
 
 _PR_SET_PDEATHSIG = 1
 _SHARED_FROM = 256 << 10  # Smaller arrays are copied, so keeping one does not pin a whole block.
@@ -43,7 +45,10 @@ def _serve(channel: Channel) -> None:
             del blocks[key]
         try:
             worker = worker or LocalWorker(_unpickle(pickled), board)
-            data, buffers = _pickle(worker.load(step))
+            before = objects.BYTES.value
+            data, buffers = _pickle(
+                dataclasses.replace(worker.load(step), fetched=objects.BYTES.value - before)
+            )
         except BaseException as error:
             channel.send(_portable(error))
         else:

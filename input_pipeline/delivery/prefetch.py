@@ -95,6 +95,12 @@ class Prefetcher:
                 worker.board[activity.CANCELLED] = 1
             self._can_load.notify_all()
 
+    def extend(self, stop: int) -> None:
+        """Lets the workers go on to a later last step."""
+        with self._lock:
+            self._stop = stop
+            self._can_load.notify_all()
+
     def close(self) -> None:
         """Stops the workers. A thread that is stuck in a record is left behind, as a daemon."""
         with self._lock:

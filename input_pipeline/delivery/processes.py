@@ -20,6 +20,7 @@ from input_pipeline.delivery.channel import Channel, new_memory
 from input_pipeline.delivery.workers import Loaded
 from input_pipeline.errors import DataError
 from input_pipeline.records import Array
+from input_pipeline.storage import objects
 
 _BOOT = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
@@ -56,6 +57,7 @@ class ProcessWorker:
                 continue
             if isinstance(reply, BaseException):
                 raise reply
+            objects.BYTES.add(reply.fetched)
             return reply
         raise DataError(
             f"A worker process died twice ({how}) at {where}. "

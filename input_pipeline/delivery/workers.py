@@ -15,6 +15,8 @@ class Loaded:
 
     batch: Batch
     report: activity.Report
+    fetched: int = 0
+    """The bytes that a worker process downloaded for it."""
 
 
 class Worker(Protocol):

@@ -14,6 +14,19 @@ from input_pipeline.assembly import Assembly
 from input_pipeline.delivery.devices import Placement
 from input_pipeline.delivery.iterator import BatchIterator
 from input_pipeline.errors import ConfigError
+from input_pipeline.storage import remote
+
+
+class _Staged(BatchIterator):
+    """Loads and downloads nothing past its last step, which can be put off."""
+
+    def go_on_to(self, stop: int) -> None:
+        self._feed = dataclasses.replace(self._feed, num_steps=stop)
+        if self._lookahead:
+            self._lookahead.close()
+            self._lookahead = None
+        if self._prefetcher:
+            self._prefetcher.extend(stop)
 
 
 def measure(
@@ -25,7 +38,8 @@ def measure(
 ) -> dict[str, Any]:
     """Times `num_batches` after a warm-up, sleeping `step_time` seconds for each as a model would.
 
-    The clock starts with nothing prefetched, so every timed batch is loaded in the timed span.
+    The warm-up neither loads nor downloads ahead of itself, and nothing is loaded past the last
+    batch, so the timed span holds all the work of the timed batches and no other.
     `on_batch` gets each batch with its count, which is 0 or less during the warm-up.
     """
     placement = Placement()
@@ -35,14 +49,14 @@ def measure(
     if stop <= warmup_batches:
         raise ConfigError(f"The run ends after {stop} batches. Lower --warmup_batches.")
 
-    began, first_batch = time.perf_counter(), 0.0
-    with BatchIterator(dataclasses.replace(feed, num_steps=stop), 0, placement.put) as batches:
+    began, first_batch, fetched = time.perf_counter(), 0.0, remote.bytes_fetched()
+    with _Staged(dataclasses.replace(feed, num_steps=warmup_batches), 0, placement.put) as batches:
         for i in range(warmup_batches):
             batch = jax.block_until_ready(next(batches))
             first_batch = first_batch or time.perf_counter() - began
             on_batch(i + 1 - warmup_batches, batch)
-        batches.set_state(batches.get_state())  # Throws away what was prefetched.
         before, waits, started = batches.stats(), [], time.perf_counter()
+        batches.go_on_to(stop)
         for i in range(stop - warmup_batches):
             asked = time.perf_counter()
             batch = jax.block_until_ready(next(batches))
@@ -66,6 +80,7 @@ def measure(
         "wait_p99_ms": 1e3 * float(np.percentile(steady, 99)),
         "starved_share": float(steady.mean() / (steady.mean() + step_time)) if step_time else None,
         "bad_records": after["bad_records"],
+        "bytes_fetched": remote.bytes_fetched() - fetched,
         "peak_memory_bytes": _peak_memory(assembly.config.loader.processes),
     }
 

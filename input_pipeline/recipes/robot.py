@@ -11,6 +11,7 @@ A batch of B rows holds:
 """
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,10 +21,10 @@ from input_pipeline.batching import landing
 from input_pipeline.batching.fields import TOKENS, Field
 from input_pipeline.batching.parts import Bounds
 from input_pipeline.config.robot import Normalization, RobotConfig
-from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.formats import text
+from input_pipeline.errors import ConfigError
+from input_pipeline.formats import norm_stats
 from input_pipeline.recipes.recipe import Recipe, commonest, open_sources
-from input_pipeline.records import Array, Record
+from input_pipeline.records import Record
 from input_pipeline.sources.demonstrations import Demonstrations
 from input_pipeline.storage.files import Files, absolute
 from input_pipeline.transforms.actions import ChunkActions, Normalize, Scale
@@ -89,34 +90,18 @@ def _shared_cameras(sources: list[Demonstrations]) -> list[str]:
 
 
 def _normalizer(config: RobotConfig, action_dim: int, state: _Shapes) -> Normalize:
-    """Reads openpi's layout, whose `state` is all state columns end to end."""
-    path = absolute(config.norm_stats)
-    with Files(config.cache).open(path) as file:
-        saved = text.json_value(file, path)
+    files, path = Files(config.cache), absolute(config.norm_stats)
+    entry = files.stat(path)
+    if entry is None:
+        raise ConfigError(
+            f"config.norm_stats={config.norm_stats} does not exist. The stats command writes it."
+        )
+    path = os.path.join(path, norm_stats.FILE_NAME) if entry.is_folder else path
+    with files.open(path) as file:
+        saved = norm_stats.NormStats(file, path)
     by_quantiles = config.normalization == Normalization.QUANTILES
     make = Scale.by_quantiles if by_quantiles else Scale.by_deviation
-
-    def pair(field: str, size: int) -> list[Array]:
-        found = []
-        for name in ("q01", "q99") if by_quantiles else ("mean", "std"):
-            try:
-                values = np.array(saved["norm_stats"][field][name], np.float64)
-            except (KeyError, TypeError, ValueError, IndexError):
-                values = np.zeros(0)
-            # openpi pads its statistics to the width of the model.
-            if values.ndim != 1 or len(values) < size or not np.isfinite(values[:size]).all():
-                raise DataError(
-                    f"{path}: norm_stats.{field}.{name} must be a list of {size} numbers. "
-                    "Write the file anew with the stats command."
-                )
-            found.append(values[:size])
-        return found
-
-    sizes = [math.prod(shape) for shape in state.values()]
-    both = pair("state", sum(sizes)) if sizes else [np.zeros(0)] * 2
-    firsts, seconds = (np.split(values, np.cumsum(sizes, dtype=int)) for values in both)
-    scales = {
-        name: make(firsts[i].reshape(shape), seconds[i].reshape(shape))
-        for i, (name, shape) in enumerate(state.items())
-    }
-    return Normalize(make(*pair("actions", action_dim)), scales)
+    names = ("q01", "q99") if by_quantiles else ("mean", "std")
+    pairs = saved.state(names, {key: math.prod(shape) for key, shape in state.items()})
+    scales = {key: make(*(own.reshape(state[key]) for own in pairs[key])) for key in state}
+    return Normalize(make(*saved.actions(names, action_dim)), scales)

@@ -120,7 +120,7 @@ def delete(url: str) -> None:
 
 
 def bytes_fetched() -> int:
-    """Returns how many bytes of objects this process has received."""
+    """Returns how many bytes of objects this process and its workers have received."""
     return objects.BYTES.value
 
 

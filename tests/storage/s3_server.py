@@ -10,6 +10,7 @@ import os
 import pathlib
 import socket
 import subprocess
+import sys
 import time
 import uuid
 from typing import Any
@@ -36,14 +37,18 @@ class Bucket:
         self.client.put_object(Bucket=self.name, Key=key, Body=data)
         return f"{self.url}/{key}"
 
+    def put_folder(self, prefix, folder):
+        for path in filter(pathlib.Path.is_file, folder.rglob("*")):
+            self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        return f"{self.url}/{prefix}"
+
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
 
 
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
-    weed = os.environ.get("INPUT_PIPELINE_S3_SERVER")
-    with _seaweedfs(weed, tmp_path_factory.mktemp("seaweedfs")) if weed else _moto() as endpoint:
+    with serve(tmp_path_factory.mktemp("s3")) as endpoint:
         yield endpoint
 
 
@@ -51,11 +56,31 @@ def s3_endpoint(tmp_path_factory):
 def s3(s3_endpoint, monkeypatch, tmp_path):
     """A new bucket, and an environment, inherited by subprocesses, that points at it."""
     forget_cloud_settings(monkeypatch, tmp_path)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    for name, value in environment(s3_endpoint).items():
+        monkeypatch.setenv(name, value)
+    return new_bucket(s3_endpoint)
+
+
+def serve(folder, apart=False):
+    """Runs a server, and gives its endpoint. `apart` keeps moto out of this process and its GIL."""
+    if weed := os.environ.get("INPUT_PIPELINE_S3_SERVER"):
+        return _seaweedfs(weed, pathlib.Path(folder))
+    return _moto_apart(pathlib.Path(folder)) if apart else _moto()
+
+
+def environment(endpoint):
+    """The variables that point this package, boto3 and mosaicml-streaming at a server."""
+    return {
+        **dict.fromkeys(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"], endpoint),
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def new_bucket(endpoint):
     # Clients are cached by bucket, so a name used twice would keep an earlier test's settings.
-    bucket = Bucket(f"test-{uuid.uuid4().hex}", s3_endpoint, _client(s3_endpoint))
+    bucket = Bucket(f"test-{uuid.uuid4().hex}", endpoint, _client(endpoint))
     bucket.client.create_bucket(Bucket=bucket.name)
     return bucket
 
@@ -99,6 +124,12 @@ def _moto():
         server.stop()
 
 
+def _moto_apart(folder):
+    (port,) = _free_ports(1)
+    command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    return _running(command, folder, port)
+
+
 @contextlib.contextmanager
 def _seaweedfs(weed, folder):
     keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
@@ -109,9 +140,7 @@ def _seaweedfs(weed, folder):
         for service in ("master", "volume", "filer", "s3")
         for suffix in ("", ".grpc")
     ]
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-        ports = {name: each.getsockname()[1] for name, each in zip(names, held, strict=True)}
+    ports = dict(zip(names, _free_ports(len(names)), strict=True))
     command = [
         *(weed, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
@@ -120,21 +149,35 @@ def _seaweedfs(weed, folder):
         *("-volume.max=5000", "-master.volumeSizeLimitMB=64"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
+    try:
+        with _running(command, folder, ports["s3.port"]) as endpoint:
+            yield endpoint
+    finally:
+        for name, port in ports.items():  # No flag moves these.
+            leftover = f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock"
+            pathlib.Path(leftover).unlink(missing_ok=True)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+@contextlib.contextmanager
+def _running(command, folder, port):
     with open(folder / "log", "wb") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 90
-        while not _is_listening(ports["s3.port"]):
+        while not _is_listening(port):
             if server.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"SeaweedFS did not start: see {folder / 'log'}")
+                pytest.fail(f"The S3 server did not start: see {folder / 'log'}")
             time.sleep(0.1)
-        yield f"http://127.0.0.1:{ports['s3.port']}"
+        yield f"http://127.0.0.1:{port}"
     finally:
         server.kill()
         server.wait()
-        for name, port in ports.items():  # No flag moves these.
-            leftover = f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock"
-            pathlib.Path(leftover).unlink(missing_ok=True)
 
 
 def _is_listening(port):

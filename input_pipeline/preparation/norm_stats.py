@@ -1,0 +1,76 @@
+"""Computes the statistics by which the robot recipe normalises actions and state."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import progress
+from input_pipeline.config.common import MixConfig, Remainder
+from input_pipeline.config.robot import RobotConfig
+from input_pipeline.config.section import validated
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.formats import norm_stats
+from input_pipeline.pipeline import build
+from input_pipeline.preparation.running import RunningStats
+from input_pipeline.storage import local
+from input_pipeline.storage.files import absolute
+
+_ROWS = 256
+
+
+def write_norm_stats(config: RobotConfig, out: str) -> dict[str, Any]:
+    """Reads each record of the config's split once, and writes its statistics.
+
+    Actions count as far as they reach a batch: cut to `action_chunk_size`, without the repeats
+    that pad a short chunk. Bad records are left out.
+
+    Args:
+        config: Its cameras, weights, transforms and `norm_stats` play no part.
+        out: A local file, or a folder for `norm_stats.json`.
+
+    Returns:
+        The `path`, the counts of `records` and `bad_records`, and the `norm_stats`.
+    """
+    if "://" in out:
+        raise ConfigError(f"--out={out} is no local path. Write the file here, and then copy it.")
+    path = absolute(out)
+    if os.path.isdir(path) or out.endswith(os.sep):
+        path = os.path.join(path, norm_stats.FILE_NAME)
+
+    pipeline = build(_numbers_only(config))
+    sizes = {key: math.prod(shape) for key, shape in pipeline.info["observation"].items()}
+    widths = {"state": sum(sizes.values()), "actions": pipeline.info["action_dim"]}
+    running = {field: RunningStats(width) for field, width in widths.items() if width}
+    with pipeline.to_numpy() as batches:
+        for batch in progress.track(batches, "Reading batches", pipeline.steps_per_epoch):
+            valid = batch["valid"]
+            running["actions"].add(batch["actions"][valid[:, None] & ~batch["actions_is_pad"]])
+            if "state" in running:
+                parts = [batch["observation"][key].reshape(len(valid), -1) for key in sizes]
+                running["state"].add(np.hstack(parts)[valid])
+        counts = {name: batches.stats()[name] for name in ("records", "bad_records")}
+    if not counts["records"]:
+        raise DataError("Every record is bad, so there are no statistics. Mend the data.")
+
+    fields = {
+        field: {"mean": r.mean, "std": r.std, "q01": r.quantile(0.01), "q99": r.quantile(0.99)}
+        for field, r in running.items()
+    }
+    local.write_text(path, norm_stats.dumps(fields, sizes))
+    return {"path": path, **counts, "norm_stats": fields}
+
+
+def _numbers_only(config: RobotConfig) -> RobotConfig:
+    """Returns a config for one pass in file order, with nothing but raw actions and state."""
+    config = validated(config)
+    config.shuffle, config.num_epochs, config.mix = False, 1, MixConfig()
+    for source in config.sources.values():
+        source.weight = float(source.weight > 0)
+    config.set_batch_size(_ROWS)
+    config.batch.replicas, config.batch.remainder = 1, Remainder.PAD
+    config.cameras, config.norm_stats = {}, ""
+    config.prompt_column = config.default_prompt = config.tokenizer = ""
+    config.record_transforms = config.batch_transforms = ()
+    return config
