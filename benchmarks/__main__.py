@@ -6,10 +6,13 @@ import pathlib
 import statistics
 import tempfile
 
-from benchmarks import harness, planning, speech
+from benchmarks import harness, planning, robot, speech
 
 WORKLOADS = {
     "speech": speech.WORKLOAD,
+    "robot": robot.IN_ORDER,
+    "robot_shuffled": robot.SHUFFLED,
+    "robot_cold_s3": robot.COLD,
     "planning": planning.WORKLOAD,
 }
 REPORTS = {"padding": planning.report_padding, "resume": speech.report_resume}

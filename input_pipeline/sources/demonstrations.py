@@ -55,7 +55,7 @@ class Demonstrations(View):
         )
         observation = {key: values[column] for key, column in self.cameras.items()}
         for key, column in self._state.items():
-            observation[key] = np.atleast_1d(_numbers(values, column))
+            observation[key] = _numbers(values, column)
         return {
             "actions": _numbers(values, self._actions),
             "observation": observation,
@@ -68,6 +68,8 @@ def _numbers(values: Mapping[str, Any], column: str) -> Array:
     if isinstance(value, bytes | memoryview):
         value = tensor_file.load_array(value, column)
     try:
-        return np.asarray(value if value is not None else "null", np.float32)
+        # A view would keep the whole sample's bytes until the batch is done, so that each sample
+        # is read into fresh pages. Faulting those in costs a third as much as decoding the images.
+        return np.array(value if value is not None else "null", np.float32, ndmin=1)
     except (TypeError, ValueError):
         raise DataError(f"its {column} is {value!r:.40}, not an array of numbers.") from None
