@@ -6,13 +6,15 @@ import pathlib
 import statistics
 import tempfile
 
-from benchmarks import harness, planning, robot, speech
+from benchmarks import harness, images, planning, robot, speech
 
 WORKLOADS = {
     "speech": speech.WORKLOAD,
     "robot": robot.IN_ORDER,
     "robot_shuffled": robot.SHUFFLED,
     "robot_cold_s3": robot.COLD,
+    "large_images": images.LARGE,
+    "web_images": images.WEB,
     "planning": planning.WORKLOAD,
 }
 REPORTS = {"padding": planning.report_padding, "resume": speech.report_resume}
