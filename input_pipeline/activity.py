@@ -38,12 +38,19 @@ class Report:
 
     reads: int
     bad: list[BadRecord]
-    numbers: Array
-    """The records in the valid rows."""
+    rows: Array
+    """The record in each row, after any replacement."""
+    valid: Array
     real_frames: int
     padded_frames: int
     events: dict[str, int]
     """What transforms counted, by name."""
+
+    @property
+    def numbers(self) -> Array:
+        """The records in the valid rows."""
+        numbers: Array = self.rows[self.valid]
+        return numbers
 
 
 def new_board(memory: Array | None = None) -> memoryview:

@@ -103,7 +103,8 @@ class _Step:
         return collation.batch, Report(
             reads=len(valid) + len(self._bad),
             bad=self._bad,
-            numbers=self._rows.numbers[valid],
+            rows=self._rows.numbers,
+            valid=valid.copy(),
             real_frames=collation.real_frames,
             padded_frames=collation.padded_frames,
             events=dict(activity.current.events),

@@ -7,11 +7,18 @@ from collections.abc import Sequence
 
 import orjson
 
-from input_pipeline.cli import bench, flags, plan, prepare, run, stats
+from input_pipeline.cli import bench, flags, plan, prepare, run, show, stats
 from input_pipeline.cli.output import Output
 from input_pipeline.errors import PipelineError, printable
 
-_COMMANDS = {"run": run, "plan": plan, "bench": bench, "stats": stats, "prepare": prepare}
+_COMMANDS = {
+    "run": run,
+    "plan": plan,
+    "show": show,
+    "bench": bench,
+    "stats": stats,
+    "prepare": prepare,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

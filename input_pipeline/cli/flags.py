@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,13 @@ def at_least(low: float, kind: type = int) -> Callable[[str], Any]:
         return value
 
     return number
+
+
+def page_path(text: str) -> str:
+    """The argparse type of a page to write. A slip of the hand then replaces no other file."""
+    if "://" in text or not text.lower().endswith((".html", ".htm")):
+        raise argparse.ArgumentTypeError(f"must be a local path that ends in .html, not {text!r}")
+    return os.path.expanduser(text)
 
 
 def parse(

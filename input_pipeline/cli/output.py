@@ -46,6 +46,13 @@ class Output:
             else:
                 self.line(f"  {prefix + name:<24} {value.dtype} {list(value.shape)}")
 
+    def page(self, path: str, html: str) -> None:
+        """Writes a page, atomically, and says so."""
+        from input_pipeline.storage import local
+
+        local.write_text(path, html)
+        self.line(f"Wrote {path} ({size(len(html.encode()))}).")
+
 
 def size(count: float) -> str:
     """Formats a number of bytes."""

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from input_pipeline.cli import configuring
+from input_pipeline.cli.flags import page_path
 from input_pipeline.cli.output import Output, size
 
 _MAX_SOURCES_SHOWN = 40
@@ -12,6 +13,7 @@ _MAX_SOURCES_SHOWN = 40
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
     configuring.add_flags(parser)
+    parser.add_argument("--out", type=page_path, metavar="FILE.html", help="also draws the plan")
 
 
 def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
@@ -21,13 +23,18 @@ def execute(arguments: argparse.Namespace, output: Output) -> dict[str, Any]:
     from input_pipeline.assembly import Assembly
     from input_pipeline.diagnose.summary import summarize
 
-    summary = summarize(Assembly(config))
+    assembly = Assembly(config)
+    summary = summarize(assembly)
     show(summary, output)
     output.line()
     output.table(
         ["rows", "frames", "tokens", "batches", "records", "batch size"],
         [[*list(shape.values())[:5], size(shape["bytes"])] for shape in summary["shapes"]],
     )
+    if arguments.out:
+        from input_pipeline.diagnose.pages.plan import plan_page
+
+        output.page(arguments.out, plan_page(assembly, summary))
     return summary
 
 

@@ -9,6 +9,8 @@ from input_pipeline.config.common import SAMPLES
 from input_pipeline.delivery.lookahead import cache_needed
 from input_pipeline.plan.limits import Limits
 from input_pipeline.plan.shapes import WHOLE
+from input_pipeline.plan.steps import Plan
+from input_pipeline.records import Array
 
 
 def summarize(assembly: Assembly) -> dict[str, Any]:
@@ -17,13 +19,9 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
     Figures are for a mean epoch. Repeats and filler that complete a batch count as padding.
     """
     plan, batch = assembly.plan, assembly.config.batch
-    shapes = np.array([bucket.shape for bucket in plan.buckets], np.float64)
-    slots = shapes[:, 0] * [bucket.batches for bucket in plan.buckets]
-    weights = np.array([float(weight) for weight in plan.weights])
     counts, totals = plan.grouping["counts"], plan.grouping["totals"]
-    drawn = counts @ weights
+    weights, slots, drawn = _epoch(plan)
     used = np.minimum(drawn, slots)
-    frames, tokens, cells = (totals @ weights * used / drawn).sum(axis=1)
 
     # Repeats follow the mix of their bucket.
     per_record = weights * ((slots if plan.may_repeat else used) / drawn)[:, None]
@@ -65,11 +63,27 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
         "duplicates": extra if plan.may_repeat else 0,
         "filler": 0 if plan.may_repeat else extra,
         "dropped": round((drawn - used).sum()),
-        "padding": {
-            "frames": 1 - frames / (slots @ shapes[:, 1]),
-            "tokens": 1 - tokens / max(slots @ shapes[:, 2], 1),
-            "cells": 1 - cells / max(slots @ (shapes[:, 1] * shapes[:, 2]), 1),
-        },
+        "padding": padding_of(plan),
         "shapes": buckets,
         "sources": sources,
     }
+
+
+def padding_of(plan: Plan) -> dict[str, float]:
+    """Returns the shares of a mean epoch's `frames`, `tokens` and `cells` that hold no data."""
+    shapes = np.array([bucket.shape for bucket in plan.buckets], np.float64)
+    weights, slots, drawn = _epoch(plan)
+    used = plan.grouping["totals"] @ weights * np.minimum(drawn, slots) / drawn
+    frames, tokens, cells = used.sum(axis=1)
+    return {
+        "frames": 1 - frames / (slots @ shapes[:, 1]),
+        "tokens": 1 - tokens / max(slots @ shapes[:, 2], 1),
+        "cells": 1 - cells / max(slots @ (shapes[:, 1] * shapes[:, 2]), 1),
+    }
+
+
+def _epoch(plan: Plan) -> tuple[Array, Array, Array]:
+    """Returns the sources' weights, and each bucket's rows and records in a mean epoch."""
+    weights = np.array([float(weight) for weight in plan.weights])
+    slots = np.array([bucket.shape.rows * bucket.batches for bucket in plan.buckets], np.float64)
+    return weights, slots, plan.grouping["counts"] @ weights

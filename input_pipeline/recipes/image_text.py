@@ -53,6 +53,8 @@ def build(config: ImageTextConfig) -> Recipe:
             "vocab_size": tokenizer.vocab_size if tokenizer else bytes_and_specials,
             "special_ids": dataclasses.asdict(ids),
             "image_size": config.image_size,
+            "image_mean": list(config.mean),
+            "image_std": list(config.std),
         },
     )
 

@@ -45,6 +45,12 @@ class UserTokenizer:
             )
         return ids.astype(np.int32)
 
+    def decode(self, ids: list[int]) -> str | None:
+        """Returns the text of some ids, special ones included, if the tokenizer can give it."""
+        if self._is_library:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self._tokenizer.decode(ids)) if hasattr(self._tokenizer, "decode") else None
+
     @property
     def vocab_size(self) -> int | None:
         """The number of ids, if the tokenizer states it."""

@@ -1,0 +1,219 @@
+"""The page of a plan: lengths and buckets, padding against `max_shapes`, and the mix."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline.assembly import Assembly
+from input_pipeline.diagnose.pages import markup
+from input_pipeline.diagnose.pages.charts import COLOURS, Chart, legend
+from input_pipeline.diagnose.pages.markup import Html, note, tag
+from input_pipeline.diagnose.summary import padding_of
+from input_pipeline.errors import ConfigError
+from input_pipeline.plan import buckets
+from input_pipeline.plan.steps import Bucket, Plan
+from input_pipeline.records import Array
+
+_MAX_SHAPES_TRIED = (1, 2, 4, 8, 16, 32, 64, 128)
+_MAX_SOURCES = 100
+_MAX_BINS = {"frames": 160, "tokens": 80}
+_PADDINGS = {"frames": "frames", "tokens": "tokens", "cells": "frames x tokens"}
+_EDGE = "#d9480f"
+
+
+class _Lengths(NamedTuple):
+    """An epoch's records, counted in bins.
+
+    Attributes:
+        counts: [frames, tokens], with each source's records at its weight.
+        widths: The frames and the tokens in one bin.
+        least: For each bucket, the fewest frames and tokens of its records.
+    """
+
+    counts: Array
+    widths: Array
+    least: list[Array]
+
+
+def plan_page(assembly: Assembly, summary: dict[str, Any]) -> str:
+    """Returns the page, from the index alone. `summary` is what `summarize` gave."""
+    axes = [name for name in _MAX_BINS if _varies(assembly, name)]
+    paddings = list(_PADDINGS) if len(axes) == 2 else axes
+    limit = ("size", "rows") if summary["size"] else ("frame_budget", "frames")
+    figures = [
+        (f"{sum(source['records'] for source in summary['sources']):,}", "records"),
+        (f"{summary['steps_per_epoch']:,}", "steps an epoch"),
+        (f"{summary[limit[0]]:,}", f"{limit[1]} a batch"),
+        (f"{len(summary['shapes']):,}", f"of {assembly.config.batch.max_shapes} shapes allowed"),
+        *((f"{summary['padding'][n]:.1%}", f"padded {_PADDINGS[n]}") for n in paddings),
+    ]
+    lengths: list[object] = [note("The plan gives all records one shape, and reads no lengths.")]
+    if axes:
+        lengths = [*_lengths(assembly, axes), *_trade_off(assembly, paddings)]
+    return markup.page(
+        "Plan",
+        figures,
+        tag("h2", "Lengths and buckets"),
+        lengths,
+        tag("h2", "Mix"),
+        _mix(summary),
+        tag("h2", "Shapes"),
+        _shapes(summary),
+    )
+
+
+def _varies(assembly: Assembly, axis: str) -> bool:
+    columns = [getattr(part, axis).values for part in assembly.recipe.parts]
+    return len({end for own in columns if len(own) for end in (own.min(), own.max())}) > 1
+
+
+def _count(assembly: Assembly) -> _Lengths:
+    plan, starts = assembly.plan, assembly.records.starts
+    longest = plan.grouping["shapes"].max(axis=0)
+    # Few records are better seen in few bins.
+    bins = np.minimum(list(_MAX_BINS.values()), 24 + 2 * math.isqrt(len(plan.grouping["members"])))
+    widths = longest // bins + 1
+    counts, least = np.zeros(longest // widths + 1), []
+    for bucket, sizes in zip(plan.buckets, plan.grouping["counts"], strict=True):
+        least.append(np.array(bucket.shape[1:]))
+        members = np.split(bucket.members, sizes.cumsum()[:-1])
+        for i in np.flatnonzero(sizes):
+            part, rows = assembly.recipe.parts[i], members[i] - starts[i]
+            frames, tokens = part.frames.values[rows], part.tokens.values[rows]
+            cells = frames // widths[0] * counts.shape[1] + tokens // widths[1]
+            counts += part.weight * np.bincount(cells, minlength=counts.size).reshape(counts.shape)
+            least[-1] = np.minimum(least[-1], [frames.min(), tokens.min()])
+    return _Lengths(counts, widths, least)
+
+
+def _lengths(assembly: Assembly, axes: Sequence[str]) -> list[Html]:
+    lengths, all_buckets = _count(assembly), assembly.plan.buckets
+    histograms = [_histogram(lengths, all_buckets, axis) for axis in axes]
+    parts = [note("Orange lines are the lengths that batches are padded to.")]
+    if len(axes) == 2:
+        how = "Each orange box spans a bucket's records, which are padded to the dot at its corner."
+        parts = [note(f"{how} Point at a box for its figures."), _map(lengths, all_buckets)]
+    return [*parts, tag("div", histograms, class_="grid")]
+
+
+def _map(lengths: _Lengths, all_buckets: Sequence[Bucket]) -> Html:
+    frames, tokens = (lengths.counts.shape * lengths.widths).tolist()
+    chart = Chart((0, frames), (0, tokens), width=1160, height=400)
+    density = np.sqrt(lengths.counts.T / lengths.counts.max())
+    pixels = np.full((*density.shape, 4), (53, 116, 212, 0), np.uint8)
+    pixels[..., 3] = np.where(density > 0, 50 + 205 * density, 0)
+    chart.raster(pixels)
+    for (shape, tip), least in zip(map(_described, all_buckets), lengths.least, strict=True):
+        chart.box((least[0], shape[0]), (least[1], shape[1]), tip, class_="edge")
+        chart.dot(*shape, _EDGE, tip)
+    return tag("div", chart.svg("frames", "tokens"), class_="panel")
+
+
+def _described(bucket: Bucket) -> tuple[tuple[int, int], str]:
+    rows, frames, tokens = bucket.shape
+    counts = f"{len(bucket.members):,} records in {bucket.batches:,} batches"
+    return (frames, tokens), f"{rows:,} rows x {frames:,} frames x {tokens:,} tokens: {counts}"
+
+
+def _histogram(lengths: _Lengths, all_buckets: Sequence[Bucket], axis: str) -> Html:
+    index = list(_MAX_BINS).index(axis)
+    counts, width = lengths.counts.sum(axis=1 - index), int(lengths.widths[index])
+    top = 1.05 * counts.max()
+    chart = Chart((0, len(counts) * width), (0, top), height=150)
+    for i in np.flatnonzero(counts).tolist():
+        tip = f"{i * width:,} to {(i + 1) * width - 1:,} {axis}: {counts[i]:,.0f} records"
+        chart.box((i * width, (i + 1) * width), (0, counts[i]), tip, fill=COLOURS[0])
+    for edge in sorted({getattr(bucket.shape, axis) for bucket in all_buckets}):
+        chart.line([edge, edge], [0, top], f"{_EDGE}90")
+    return tag("div", chart.svg(axis, "records an epoch"), class_="panel")
+
+
+def _trials(assembly: Assembly) -> Iterator[tuple[int, Plan]]:
+    """Yields the plan for each `max_shapes` that can be met. None of them is cached."""
+    plan, config, starts = assembly.plan, assembly.config, assembly.records.starts
+    keep = np.zeros(starts[-1], bool)
+    keep[plan.grouping["members"]] = True
+    sources = [
+        buckets.Lengths(part.frames.values, part.tokens.values, own, weight)
+        for part, own, weight in zip(
+            assembly.recipe.parts, np.split(keep, starts[1:-1]), plan.weights, strict=True
+        )
+    ]
+    for count in sorted({*_MAX_SHAPES_TRIED, config.batch.max_shapes}):
+        batch = dataclasses.replace(config.batch, max_shapes=count)
+        try:
+            yield count, Plan(buckets.group(sources, batch), plan.weights, batch, 0, False, 1)
+        except ConfigError:  # Too few shapes for max_cells, or for a batch that is full.
+            continue
+
+
+def _trade_off(assembly: Assembly, names: Sequence[str]) -> list[Html]:
+    chosen = assembly.config.batch.max_shapes
+    trials = [(n, len(plan.shapes), padding_of(plan)) for n, plan in _trials(assembly)]
+    places = [math.log2(count) for count, _, _ in trials]
+    top = 1.05 * max(0.01, *(padding[name] for _, _, padding in trials for name in names))
+    chart = Chart((-0.2, math.log2(_MAX_SHAPES_TRIED[-1]) + 0.2), (0, top), height=190)
+    chart.box((math.log2(chosen) - 0.08, math.log2(chosen) + 0.08), class_="padding")
+    for name, colour in zip(names, COLOURS, strict=False):
+        shares = [padding[name] for _, _, padding in trials]
+        chart.line(places, shares, colour)
+        for place, share in zip(places, shares, strict=True):
+            chart.dot(place, share, colour, f"{share:.1%}")
+    ticks = [(math.log2(count), str(count)) for count in _MAX_SHAPES_TRIED]
+    drawing = chart.svg("batch.max_shapes", "padding", x_ticks=ticks, y_format=".0%")
+    labels = [_PADDINGS[name] for name in names]
+    rows = [
+        [tag("b", f"{n} (as set)") if n == chosen else n, used, *(f"{own[k]:.1%}" for k in names)]
+        for n, used, own in trials
+    ]
+    both = [
+        tag("div", drawing, legend(labels), class_="panel"),
+        markup.table(["max_shapes", "shapes used", *labels], rows),
+    ]
+    return [
+        tag("h2", "Padding against batch.max_shapes"),
+        note("Each shape is compiled once. Rows that only complete a batch count as padding."),
+        tag("div", both, class_="grid"),
+    ]
+
+
+def _mix(summary: dict[str, Any]) -> list[Html]:
+    def bar(share: float) -> list[object]:
+        filled = tag("i", style=f"width:{share:.1%}")
+        return [f"{100 * share:.3g}%", tag("span", filled, class_="bar")]
+
+    columns = None if summary["has_frames"] else -1
+    header = ["source", "split", "filtered out", "records", "repeats", "of records", "of frames"]
+    rows = [
+        [
+            source["name"] + " (bundled, synthetic)" * source["synthetic_sample"],
+            source["split"] or "used whole",
+            ", ".join(f"{count:,} {reason}" for reason, count in source["filtered"].items()),
+            f"{source['records']:,}",
+            f"{source['repeats_per_epoch']:.3g}",
+            bar(source["share_of_records"]),
+            bar(source["share_of_frames"]),
+        ][:columns]
+        for source in summary["sources"][:_MAX_SOURCES]
+    ]
+    hidden = len(summary["sources"]) - len(rows)
+    more = [note(f"And {hidden:,} more sources, which --json lists.")] if hidden else []
+    return [markup.table(header[:columns], rows, 3), *more]
+
+
+def _shapes(summary: dict[str, Any]) -> list[Html]:
+    names = ["rows", *["frames"] * summary["has_frames"], "tokens", "batches", "records"]
+    rows = [
+        [*(f"{shape[name]:,}" for name in names), f"{shape['bytes'] / 2**20:,.2f}"]
+        for shape in summary["shapes"]
+    ]
+    return [
+        note(
+            f"An epoch's last batches have {summary['duplicates']:,} duplicates and "
+            f"{summary['filler']:,} filler rows, and {summary['dropped']:,} records are dropped."
+        ),
+        markup.table([*names, "MiB a batch"], rows, 0),
+    ]

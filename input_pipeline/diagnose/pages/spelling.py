@@ -1,0 +1,39 @@
+"""Token ids back to the text that they stand for."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from input_pipeline.diagnose.pages.markup import MAX_TEXT, Html, join, tag
+from input_pipeline.transforms.tokenizers import user_tokenizer
+
+
+class Speller:
+    """Spells the ids of one pipeline, whose `info` and `config.tokenizer` these are."""
+
+    def __init__(self, info: Mapping[str, Any], tokenizer: Any) -> None:
+        self._tokenizer = user_tokenizer(tokenizer)
+        named = dict(info.get("tokens") or info.get("special_ids") or {})
+        # A vocabulary that names no ids ends with the 256 bytes.
+        unnamed = 0 if named or self._tokenizer else info["vocab_size"] - 256
+        self._offset = named.pop("byte_offset", unnamed)
+        self._names = {number: name for name, number in named.items()}
+
+    def spell(self, ids: list[int]) -> Html | None:
+        """Returns text with a chip for each special id, or None if the tokenizer cannot decode."""
+        if self._tokenizer:
+            text = self._tokenizer.decode(ids)
+            return None if text is None else join([text])
+        pieces: list[object] = []
+        for is_byte, run in itertools.groupby(ids[:MAX_TEXT], self._is_byte):
+            if is_byte:
+                data = bytes(number - self._offset for number in run)
+                pieces.append(data.decode(errors="backslashreplace"))
+            else:
+                pieces += [tag("span", self._names.get(n, n), class_="special") for n in run]
+        if len(ids) > MAX_TEXT:
+            pieces.append(f"… and {len(ids) - MAX_TEXT:,} more tokens")
+        return join(pieces)
+
+    def _is_byte(self, number: int) -> bool:
+        return 0 <= number - self._offset < 256 and number not in self._names

@@ -1,0 +1,136 @@
+"""The page of one step: its global batch, as the model gets it."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import activity
+from input_pipeline.assembly import Assembly
+from input_pipeline.diagnose.pages import markup
+from input_pipeline.diagnose.pages.markup import Html, note, tag
+from input_pipeline.diagnose.pages.views import Slot, Views, figure, finite_range, flattened, player
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.formats import audio
+from input_pipeline.records import Batch
+from input_pipeline.sources.audio import AudioCorpus
+from input_pipeline.sources.audio_paths import AudioPaths
+
+MAX_BYTES = 24 << 20
+"""No more rows are drawn once a page is this large."""
+
+_MAX_BAD = 50
+
+
+def step_page(assembly: Assembly, step: int, max_rows: int) -> str:
+    """Loads a step through every transform, and returns a page with its first `max_rows` rows."""
+    batch, report = _load(assembly, step)
+    planned = assembly.plan.rows(step)
+    shape, views = planned.shape, Views(assembly, batch, planned.shape)
+    bad = {record.number for record in report.bad}
+    cards: list[Html] = []
+    room, wide = MAX_BYTES, False
+    for row, (number, own) in enumerate(zip(report.rows, planned.numbers.tolist(), strict=True)):
+        if row == max_rows or room < 0:
+            break
+        slots = collections.defaultdict(list)
+        for slot, view in views.of_row(row):
+            slots[slot].append(view)
+        if "waveform" not in batch:
+            slots[Slot.CHART] += _source_audio(assembly, number)
+        wide = wide or bool(slots[Slot.CHART]) or len(slots[Slot.PICTURE]) != 1
+        state = "filler" if not planned.valid[row] else ""
+        if own in bad and number != own and not state:
+            state = "replacement" if report.valid[row] else "masked"
+        cards.append(_card(row, assembly.records.describe(number), state, slots))
+        room -= len(cards[-1])
+
+    figures = [
+        (f"{step // assembly.plan.steps_per_epoch:,}", "epoch, from 0"),
+        (f"{len(report.numbers):,} of {shape.rows:,}", "rows are valid"),
+        (f"{shape.tokens:,}", "tokens a row"),
+        (f"{len(bad):,}", "bad records"),
+    ]
+    if assembly.recipe.bounds.has_frames and report.padded_frames:
+        padding = 1 - report.real_frames / report.padded_frames
+        figures[2:2] = [
+            (f"{padding:.1%}", "of frames are padding"),
+            (f"{shape.frames:,}", "frames a row"),
+        ]
+    shown = f"The first {len(cards):,} of {shape.rows:,} rows. " if len(cards) < shape.rows else ""
+    return markup.page(
+        f"Step {step:,}",
+        figures,
+        tag("h2", "Fields"),
+        markup.table(
+            ["field", "type", "shape", "least", "greatest", "not finite"], _fields(batch), 3
+        ),
+        _bad_records(report.bad),
+        tag("h2", "Rows"),
+        note(shown + "Grey covers padding. " * wide + "Text is decoded from the batch's own ids."),
+        tag("div", cards, class_="grid" if wide else "grid narrow"),
+    )
+
+
+def _load(assembly: Assembly, step: int) -> tuple[Batch, activity.Report]:
+    before = activity.current.reports
+    reports: list[activity.Report] = []
+    activity.current.reports = reports
+    try:
+        batch = assembly.dataset()[step]
+    finally:
+        activity.current.reports = before
+    if not isinstance(batch, dict):
+        raise ConfigError(
+            f"A batch transform gave a {type(batch).__name__}, and only a dict can be drawn. "
+            "Leave that transform out."
+        )
+    return batch, reports[0]
+
+
+def _card(row: int, known: dict[str, Any], state: str, slots: dict[Slot, list[Html]]) -> Html:
+    return tag(
+        "article",
+        tag("b", f"{row}: {known['id']}"),
+        tag("span", state, class_="badge") if state else None,
+        note(f"{known['source']}: {known['path']}"),
+        tag("div", slots[Slot.PICTURE], class_="pictures"),
+        slots[Slot.CHART],
+        tag("dl", slots[Slot.FACT]),
+        class_="panel invalid" if state in ("filler", "masked") else "panel",
+    )
+
+
+def _source_audio(assembly: Assembly, number: int) -> list[Html]:
+    """Returns a player for the clip behind a row's features, tokens or path, if there is one."""
+    index, row = assembly.records.locate(number)
+    source = assembly.records.sources[index]
+    if not isinstance(source, AudioCorpus | AudioPaths):
+        return []
+    corpus = AudioCorpus(source.listing, 1)
+    try:
+        rate = audio.read_header(corpus.file(row), corpus.audio_path(row)).sample_rate
+        return [figure("the source's audio, untransformed", player(corpus.decode(row, rate), rate))]
+    except DataError as error:  # Cached tokens can be used without it.
+        return [note(f"No audio: {error}")]
+
+
+def _fields(batch: Batch) -> Iterator[Sequence[object]]:
+    for name, value in flattened(batch).items():
+        if isinstance(value, list) or (array := np.asarray(value)).dtype.kind in "OSUMmc":
+            shape = [len(value)] if isinstance(value, list) else list(np.shape(value))
+            yield tag("code", name), type(value).__name__, str(shape), "", "", ""
+            continue
+        digits = ",.0f" if array.dtype.kind in "iub" else ",.5g"
+        ends = [format(end, digits) for end in finite_range(array) or ()] or ["", ""]
+        not_finite = array.size - np.count_nonzero(np.isfinite(array))
+        yield tag("code", name), array.dtype, str(list(array.shape)), *ends, f"{not_finite:,}"
+
+
+def _bad_records(bad: Sequence[activity.BadRecord]) -> list[Html]:
+    rows = list({record.number: (record.name, record.cause) for record in bad}.values())
+    if not rows:
+        return []
+    more = [note(f"And {len(rows) - _MAX_BAD:,} more.")] if len(rows) > _MAX_BAD else []
+    return [tag("h2", "Bad records"), markup.table(["record", "cause"], rows[:_MAX_BAD], 2), *more]
