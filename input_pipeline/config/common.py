@@ -104,6 +104,7 @@ class SourceConfig(Section):
     text_key: str = ""
     file_key: str = ""
     root: str = ""
+    shard_counts: str = ""
     token_cache: TokenCacheConfig = dataclasses.field(default_factory=TokenCacheConfig)
     links: LinksConfig = dataclasses.field(default_factory=LinksConfig)
     decoders: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -37,14 +37,26 @@ def file_column(table: Table, candidates: Sequence[str], kind: str = "") -> str:
     if table.config.file_key:
         return require(table, table.config.file_key, "file_key")
     typed = [name for name, own in columns.items() if kind and own == kind]
-    found = first_of(columns, [*candidates, *map(str.lower, typed), *LINK, *ANY_FILE])
+    # Beside embedded files, a column of paths says only where they once were.
+    embedded = [name for name, own in columns.items() if own != "text"]
+    found = first_of(embedded, [*candidates, *map(str.lower, typed)])
+    found = found or first_of(columns, [*candidates, *LINK, *ANY_FILE])
     return found or require(table, candidates[0], "file_key")
 
 
 def text_column(table: Table) -> str:
     """Returns the column with each record's text, or "" if there is none."""
     given = table.config.text_key
-    return require(table, given, "text_key") if given else first_of(table.columns(), TEXT)
+    if not given:
+        return label_column(table, TEXT)
+    return require(table, label_column(table, [given.lower()], given) or given, "text_key")
+
+
+def label_column(table: Table, candidates: Sequence[str], exact: str = "") -> str:
+    """Returns `exact` if it is a column, or else the first candidate, also inside `json`, or ""."""
+    if exact in table.columns():
+        return exact
+    return first_of(table.columns(), [*candidates, *(f"json.{name}" for name in candidates)])
 
 
 def require(table: Table, column: str, setting: str) -> str:

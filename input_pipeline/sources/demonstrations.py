@@ -47,6 +47,8 @@ class Demonstrations(View):
             if len(source) and column not in names:
                 raise columns.missing(source.path, column, f"config.{setting}", sorted(names))
         self._columns = tuple(dict.fromkeys(filter(None, [*settings.values(), self._prompt])))
+        if isinstance(source, Table):
+            source.expect_columns(self._columns)
 
     def read(self, row: int) -> Record:
         source = self.inner

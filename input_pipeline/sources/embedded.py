@@ -1,12 +1,11 @@
 """Gives a table a row of the index for each record, as recipes that bucket by length need."""
 
 import concurrent.futures
-import contextlib
-import json
+import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from input_pipeline.errors import ConfigError, DataError
@@ -29,10 +28,12 @@ _LABELS = {
     "seconds": columns.SECONDS,
     "frames": columns.FRAMES,
 }
-_METADATA = "json"
-"""The column in which WebDataset samples keep their small values."""
+_CUT = ("segment_id", "begin_time", "end_time")
+"""GigaSpeech's columns. Its audio is cut already, so the times give only the duration."""
 
 _STATS_AT_ONCE = 32
+_PROBED_ROWS = 16
+_MAX_PATH_BYTES = 4096
 
 
 class Embedded(Listing):
@@ -41,15 +42,23 @@ class Embedded(Listing):
     def __init__(self, table: Table, column: str) -> None:
         self._table, self.column = table, column
         super().__init__(*_indexing(table, column, names_files=False))
+        # Each member of a tar may be in its own format.
+        like = [own for own in (columns.AUDIO, columns.CODEC) if column in own]
+        others = like[0] if like and table.has_open_columns else ()
+        self._columns = tuple(dict.fromkeys([column, *others]))
+        table.expect_columns(self._columns)
         table.expect_scattered_reads()
         self.splits, self.shard_starts = table.splits, table.shard_starts
         self.uses_cache = table.uses_cache
 
     def content(self, row: int) -> str | bytes | memoryview | Array:
-        value: bytes | Array | None = self._table.values(row, (self.column,))[self.column]
-        if value is None:
-            raise DataError(f"its {self.column} is null.")
-        return value
+        values: dict[str, str | bytes | Array | None] = self._table.values(row, self._columns)
+        for value in values.values():
+            if isinstance(value, str):  # It would pass for a path.
+                raise DataError(f"its {self.column} is text, not a file.")
+            if value is not None:
+                return value
+        raise DataError(f"its {self.column} is null.")
 
     def place_of(self, row: int) -> str:
         """Says where in its shard a record lies."""
@@ -68,12 +77,19 @@ class Embedded(Listing):
 def names_files(table: Table, column: str) -> bool:
     """Whether `column` holds paths or links, rather than the files themselves."""
     name = column.lower()
-    if not len(table) or table.columns()[column]:
+    if not len(table):
         return False
+    if kind := table.columns()[column]:
+        return kind == "text"
     if name in columns.LINK:
         return True
-    maybe = name in columns.ANY_FILE or "path" in name or column == table.config.file_key
-    return maybe and isinstance(table.values(0, (column,))[column], str)
+    if not (name in columns.ANY_FILE or "path" in name or column == table.config.file_key):
+        return False
+    first = (own[column] for own in itertools.islice(table.scan_in(0, (column,)), _PROBED_ROWS))
+    value = next((own for own in first if own is not None), None)
+    if isinstance(value, bytes) and len(value) < _MAX_PATH_BYTES:  # Examples keep text so.
+        return value.decode(errors="surrogateescape").isprintable()
+    return isinstance(value, str)
 
 
 def listing_of(table: Table, column: str) -> Listing:
@@ -99,30 +115,31 @@ def files_of(source: Source, candidates: Sequence[str], kind: str = "") -> Listi
 
 def _indexing(table: Table, column: str, names_files: bool) -> tuple[Place, Any, Any, Any]:
     """Returns the arguments of a `Listing`. The table has chosen the split already."""
-    paths = list(dict.fromkeys(shard.path for shard in table.shards))
+    known = {shard.path: shard.entry for shard in table.shards}
     if table.labels:
         inputs = [table.files.require(table.labels)]
     else:
         with concurrent.futures.ThreadPoolExecutor(_STATS_AT_ONCE) as pool:
-            inputs = list(pool.map(table.version_of, paths))
+            inputs = list(pool.map(lambda path: known[path] or table.version_of(path), known))
     place = Place(table.path, None, table.config, "", table.files)
     settings = [table.identity, column, names_files and os.getcwd()]
     return place, inputs, lambda: _rows(table, column, names_files), settings
 
 
 def _rows(table: Table, column: str, names_files: bool) -> Iterator[Row]:
-    found = {key: columns.first_of(table.columns(), names) for key, names in _LABELS.items()}
+    found = {key: columns.label_column(table, names) for key, names in _LABELS.items()}
     found["text"] = columns.text_column(table)
-    wanted = [*found.values(), column * names_files, _METADATA * (_METADATA in table.columns())]
+    is_cut = not names_files and all(name in table.columns() for name in _CUT)
+    wanted = [*found.values(), column * names_files, *_CUT * is_cut]
+    if len(table) and not found["text"]:
+        _logger.warning("%s has no column of text. If that is wrong, set text_key.", table.path)
     if not table.labels and table.shard_bytes():
-        _logger.info("%s: reading every shard once, for its texts and lengths.", table.path)
+        _logger.info("%s: going through every shard once, for its texts and lengths.", table.path)
     for row, values in enumerate(_scan(table, tuple(filter(None, dict.fromkeys(wanted))))):
         known = table.describe(row)
-        inner = _metadata(values.get(_METADATA))
-        labels = {
-            key: values.get(found[key]) if found[key] else inner.get(columns.first_of(inner, names))
-            for key, names in _LABELS.items()
-        }
+        labels = {key: values.get(name) for key, name in found.items()}
+        if is_cut and not found["seconds"]:
+            labels["seconds"] = _number(values["end_time"]) - _number(values["begin_time"], 0)
         path, link = known["path"], False
         if names_files:
             root = table.config.root
@@ -160,15 +177,8 @@ def _scan(table: Table, wanted: Sequence[str]) -> Iterator[Record]:
         )
 
 
-def _metadata(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, str | bytes | memoryview):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(columns.as_text(value))
-    return value if isinstance(value, Mapping) else {}
-
-
-def _number(value: Any) -> float:
+def _number(value: Any, default: float = math.nan) -> float:
     try:
-        return float(value) if 0 < float(value) < 2**31 else math.nan
-    except (TypeError, ValueError):
-        return math.nan
+        return float(value) if 0 < float(value) < 2**31 else default
+    except (TypeError, ValueError, OverflowError):
+        return default

@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Iterable
 
 from input_pipeline.config.common import SourceConfig
 from input_pipeline.config.section import suggest, validated
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.sources import (
+    array_records,
+    arrow,
     common_voice,
     corpus_splits,
     gigaspeech,
@@ -20,11 +21,14 @@ from input_pipeline.sources import (
     manifest,
     mds,
     mel_store,
+    parquet,
+    shard_files,
     sidecars,
+    webdataset,
 )
 from input_pipeline.sources.source import Layout, Place, Source
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.storage.remote import RefusedError, is_remote, is_web
+from input_pipeline.storage.remote import RefusedError, is_web
 
 _logger = logging.getLogger(__name__)
 
@@ -39,13 +43,16 @@ LAYOUTS = [
     kaldi.LAYOUT,
     lhotse.LAYOUT,
     sidecars.IMG2DATASET,
+    array_records.LAYOUT,
+    webdataset.LAYOUT,
+    arrow.LAYOUT,
+    parquet.LAYOUT,
     manifest.LAYOUT,
     sidecars.FILES,
 ]
 """In the order in which they are tried."""
 
 _FOLDERS_TRIED = 32
-_PATTERN = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}|\*")
 
 
 def open_source(config: SourceConfig, split: str, files: Files) -> Source:
@@ -86,7 +93,7 @@ def place_of(config: SourceConfig, split: str, files: Files) -> Place:
     """Looks at what is at `config.path`, which must exist unless it is a pattern of names."""
     config = validated(config, "source")
     path, names = absolute(config.path), None
-    if _PATTERN.search(path) and (is_remote(path) or not os.path.exists(path)):
+    if shard_files.is_pattern(path):
         return Place(path, None, config, split, files)
     if is_web(path) and "?" not in path:
         markers = dict.fromkeys(marker for layout in LAYOUTS for marker in layout.markers)

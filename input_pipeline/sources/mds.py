@@ -48,7 +48,7 @@ class Mds(Packed):
         self._decoders: dict[Any, SampleDecoder] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_decoders": {}}
+        return {**self.__dict__, "_decoders": {}}
 
     def columns(self) -> Mapping[str, str]:
         columns = self.shards[0].details.columns if self.shards else ()

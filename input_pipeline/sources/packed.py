@@ -2,16 +2,22 @@
 
 import abc
 import functools
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
 
+from input_pipeline.formats.containers import Read
 from input_pipeline.records import Array, Record
-from input_pipeline.sources.source import Place
+from input_pipeline.sources.remembering import Memo
+from input_pipeline.sources.source import READERS_VERSION, Place
 from input_pipeline.sources.table import Shard, Table
+from input_pipeline.storage import local
+from input_pipeline.storage.arrays import Arrays
+from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
+from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
 
-_REMEMBERED_SHARDS = 1024
+_SMALL_BYTES = 4 << 20
 
 
 class Packed(Table):
@@ -20,15 +26,7 @@ class Packed(Table):
     def __init__(self, place: Place, shards: Sequence[Shard]) -> None:
         super().__init__(place, shards)
         self._by_range = False
-        self.__setstate__({})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stored": None, "_offsets": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._stored = functools.lru_cache(_REMEMBERED_SHARDS)(self.stored)
-        self._offsets = functools.lru_cache(_REMEMBERED_SHARDS)(self.offsets)
+        self._known_offsets = Memo[Array]()
 
     @abc.abstractmethod
     def offsets(self, shard: int) -> Array:
@@ -50,7 +48,7 @@ class Packed(Table):
         """Returns a part of a shard."""
         if self._by_range and (entry := self.ranged(shard)):
             return self.files.stored_range(entry, start, stop).read()
-        return self._stored(shard).read(start, stop)
+        return self.remembered(shard).read(start, stop)
 
     def read_in(self, shard: int, row: int, columns: tuple[str, ...]) -> Record:
         start, stop = self._offsets(shard)[row : row + 2].tolist()
@@ -69,3 +67,24 @@ class Packed(Table):
 
     def shard_bytes(self) -> int:
         return 0 if self._by_range else super().shard_bytes()
+
+    def _offsets(self, shard: int) -> Array:
+        return self._known_offsets.get(shard, lambda: self.offsets(shard))
+
+
+def index_of(
+    files: Files, entry: Entry, stored: Callable[[], Stored], scan: Callable[[Read, int], Arrays]
+) -> Arrays:
+    """Returns what `scan` finds in a file that has no index of its own, given its reader and size.
+
+    It is kept on the disk, so that workers share it and later reads need only their own range.
+    """
+
+    def build() -> Arrays:
+        with stored().descriptor() as descriptor, local.reading(entry.path):
+            size = os.fstat(descriptor).st_size
+            return scan(functools.partial(local.read_exactly, descriptor), size)
+
+    if entry.size < _SMALL_BYTES and not is_remote(entry.path):
+        return build()
+    return files.derive("offsets", [READERS_VERSION, entry.path, entry.size, entry.version], build)

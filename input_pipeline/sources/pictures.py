@@ -29,6 +29,7 @@ class Pictures(View):
                 files = [column, *others] if source.has_open_columns else [column]
                 texts = filter(None, [columns.text_column(source)])
                 self._files, self._columns = files, (*files, *texts)
+                source.expect_columns(self._columns)
         elif not isinstance(source, Unindexed):
             source = embedded.files_of(source, columns.IMAGE)
         super().__init__(source)

@@ -1,9 +1,19 @@
-"""Tells the names of splits from other names."""
+"""Tells the names of splits from other names, and which of a dataset's splits a name means."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-_SPLIT = re.compile(r"(train|training|validation|valid|val|dev|eval|test)([-_.].+)?", re.IGNORECASE)
+from input_pipeline.errors import ConfigError, printable
+
+_FAMILIES = {
+    **dict.fromkeys(("training", "train"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("testing", "test", "evaluation", "eval"), "test"),
+}
+_WORD = "|".join(_FAMILIES)
+_SPLIT = re.compile(rf"({_WORD})([-_.].+)?", re.IGNORECASE)
+_IN_NAME = re.compile(rf"(?<![a-z])({_WORD})(?![a-z])", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.+)-\d{5}-of-\d{5}(-\w+)?\.\w+")
 
 
 def is_split(name: str) -> bool:
@@ -14,3 +24,42 @@ def is_split(name: str) -> bool:
 def of_folders(names: Mapping[str, bool]) -> dict[str, str]:
     """Maps the folders among `names` that are splits to the split that each one is."""
     return {name: name for name, is_folder in names.items() if is_folder and is_split(name)}
+
+
+def of_path(path: str) -> str:
+    """Returns the split that a shard's path below its dataset's folder names, or ""."""
+    *folders, name = path.split("/")
+    if found := next(filter(is_split, folders), ""):
+        return found
+    if (match := _NUMBERED.fullmatch(name)) and (is_split(match[1]) or folders == ["data"]):
+        return match[1]  # The hub's own naming, in which a split may have any name.
+    words = _IN_NAME.findall(name)
+    return str(words[-1]).lower() if words else ""
+
+
+def chosen(wanted: str, present: Collection[str], where: str) -> set[str]:
+    """Returns those of the splits `present` that `wanted` means, and "", which is no split.
+
+    A plain word that no split is called stands for its like: "validation" for "val" or "dev",
+    and "train" for "train-clean-100" and "train-other-500".
+
+    Raises:
+        ConfigError: One side of "a+b" is missing, which would otherwise go unnoticed.
+    """
+    named = sorted(set(present) - {""})
+    if not (wanted and named):
+        return {"", *named}
+    found = {""}
+    for name in wanted.split("+"):
+        family = _FAMILIES.get(name.lower())
+        like = [name] if name in named else [s for s in named if family and _family(s) == family]
+        if not like and "+" in wanted:
+            known = ", ".join(named)
+            raise ConfigError(printable(f'{where} has no split "{name}". Its splits are: {known}.'))
+        found.update(like)
+    return found
+
+
+def _family(split: str) -> str:
+    match = _SPLIT.fullmatch(split)
+    return _FAMILIES[match[1].lower()] if match else ""

@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.errors import StorageError
 from input_pipeline.records import Array, Record
+from input_pipeline.sources import splits
+from input_pipeline.sources.remembering import Memo
+from input_pipeline.sources.shard_files import ShardFile
 from input_pipeline.sources.source import Place, Source, View
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.objects import Entry
+from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
 
 
@@ -27,6 +32,7 @@ class Shard:
         split: "" if the dataset has none.
         cache_bytes: About the room that it takes in the cache; 0 if it is read in place.
         details: Whatever else its format needs.
+        entry: The file's size and version, if they are known without asking.
     """
 
     name: str
@@ -35,6 +41,19 @@ class Shard:
     split: str = ""
     cache_bytes: int = 0
     details: Any = None
+    entry: Entry | None = None
+
+
+def shards_of(place: Place, found: Sequence[ShardFile], counts: Mapping[str, int]) -> list[Shard]:
+    """Makes a shard of each file. `counts` is by path, and needs only the splits that are read."""
+    shards, size = [], 0
+    for file in found:
+        records = counts.get(file.path, 0)
+        if records and is_remote(file.path):
+            # Asking for thousands of sizes would delay the start, so one stands for the rest.
+            size = file.entry.size if file.entry else size or place.files.require(file.path).size
+        shards.append(Shard(file.name, file.path, records, file.split, size, entry=file.entry))
+    return shards
 
 
 class Table(Source):
@@ -54,7 +73,9 @@ class Table(Source):
         """Keeps those of `shards`, which may be of all splits, that `place` wants."""
         super().__init__(place.path, place.files, sorted({s.split for s in shards} - {""}))
         self.config = place.config
-        self.shards = [shard for shard in shards if shard.records and place.wants(shard.split)]
+        chosen = splits.chosen(place.split, self.splits, place.path)
+        self.shards = [shard for shard in shards if shard.records and shard.split in chosen]
+        self._remembered = Memo[Stored]()
         self._starts = [0, *itertools.accumulate(shard.records for shard in self.shards)]
         self.shard_starts = np.array(self._starts)
         self.uses_cache = any(shard.cache_bytes for shard in self.shards)
@@ -63,15 +84,27 @@ class Table(Source):
 
     @abc.abstractmethod
     def columns(self) -> Mapping[str, str]:
-        """Maps each column to "image" or "audio" where the format says so, and else to ""."""
+        """Maps each column to "image", "audio" or "text" where the format says so, or to ""."""
 
     @abc.abstractmethod
     def read_in(self, shard: int, row: int, columns: tuple[str, ...]) -> Record:
         """Returns the values of `columns` in a row of a shard, decoding no others."""
 
-    @abc.abstractmethod
     def stored(self, shard: int) -> Stored:
-        """Returns the bytes that `read_in` reads a shard from."""
+        """Returns the bytes that `read_in` reads a shard from: by default, its whole file."""
+        return self.files.stored(self.entry(shard))
+
+    def remembered(self, shard: int) -> Stored:
+        """Returns `stored(shard)`, which is worked out once for many reads."""
+        return self._remembered.get(shard, lambda: self.stored(shard))
+
+    def entry(self, shard: int) -> Entry:
+        """Describes a shard's file. A missing one stops the run, as bad records would hide it."""
+        own = self.shards[shard]
+        if entry := own.entry or self.files.stat(own.path):
+            return entry
+        shown = own.path.partition("?")[0]
+        raise StorageError(f"{shown} is missing. Was the dataset copied in full?")
 
     def scan_in(self, shard: int, columns: tuple[str, ...]) -> Iterator[Record]:
         """Yields `columns` for each row of a shard. Override it where that can be done faster."""
@@ -84,6 +117,9 @@ class Table(Source):
     def clean_text(self, text: str) -> str:
         """Returns a transcript as it is meant, for a corpus with markup of its own."""
         return text
+
+    def expect_columns(self, columns: Sequence[str]) -> None:
+        """Tells it which columns will be read, so that a columnar format fetches no others."""
 
     def expect_scattered_reads(self) -> None:
         """Tells it that batches are bucketed by length, so that they draw on many shards."""
@@ -128,6 +164,7 @@ class Selection(View):
     def __init__(self, table: Table, columns: Sequence[str]) -> None:
         super().__init__(table)
         self._table, self._columns = table, tuple(columns)
+        table.expect_columns(columns)
 
     def read(self, row: int) -> Record:
         return self._table.values(row, self._columns)
