@@ -6,17 +6,24 @@ import threading
 
 from input_pipeline.records import Array
 
-STEP, RECORD, STAGE, CANCELLED = range(4)
+STEP, RECORD, STAGE, CANCELLED, SINCE = range(5)
 """The int64 cells of a board. STEP is -1 while idle, and RECORD is -1 between records.
 
-The worker's owner sets CANCELLED when it no longer wants the step.
+The worker's owner sets CANCELLED when it no longer wants the step. Only under `debug`, SINCE
+is the `time.monotonic_ns` at which RECORD was last set.
 """
 
-BOARD_BYTES = 4 * 8
+BOARD_BYTES = 5 * 8
 
 STAGES = ("read", "decode", "collate")
 READ, DECODE, COLLATE = range(len(STAGES))
 """The stages of every pipeline. Its transforms are numbered after these."""
+
+
+STALL_SECONDS = 60.0
+"""A wait this long gets a warning, and so does each doubling of it."""
+
+STALL_REMEDY = "Find and pass over stuck records with debug --skip_list, or raise loader.timeout."
 
 
 class CancelledError(Exception):
@@ -30,6 +37,9 @@ class BadRecord:
     number: int
     name: str
     cause: str
+    stage: int = READ
+    skipped: bool = False
+    """Whether it was known to be bad, and so not read."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

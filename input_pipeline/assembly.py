@@ -23,6 +23,7 @@ from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shapes import WHOLE, Shape, Shard
 from input_pipeline.plan.shuffling import hash_of
 from input_pipeline.records import Batch
+from input_pipeline.sources.screening import Screen
 
 
 class Assembly:
@@ -33,14 +34,19 @@ class Assembly:
         config: Config,
         record_transforms: Sequence[Any] = (),
         batch_transforms: Sequence[Any] = (),
+        screen: Screen | None = None,
     ) -> None:
+        """`screen` does whatever reading of records this takes; by default, in this process."""
         build_recipe = recipes.builder_for(config)
         self.config = config = validated(config)
-        recipe = build_recipe(config)
+        self._screen = screen or Screen(config)
+        with self._screen.in_force():
+            recipe = build_recipe(config)
         recipe = dataclasses.replace(recipe, parts=mixed(recipe.parts, recipe.bounds, config))
         self.recipe = recipe
         self.plan, self.filtered = plan_parts(recipe.parts, recipe.bounds, config)
-        self.records = Records({part.name: part.source for part in recipe.parts})
+        sources = {part.name: part.source for part in recipe.parts}
+        self.records = Records(sources, self._screen.skipped(list(sources.values())))
 
         self._own_record_transforms = [*config.record_transforms, *record_transforms]
         own_batch_transforms = [*config.batch_transforms, *batch_transforms]
@@ -66,10 +72,16 @@ class Assembly:
             shapes=self.plan.shapes,
         )
 
-    def dataset(self, shard: Shard = WHOLE, trim: bool = False) -> grain.MapDataset:
-        """Returns the dataset whose element n is the shard's rows of step n."""
+    def dataset(
+        self, shard: Shard = WHOLE, trim: bool = False, records: grain.MapDataset | None = None
+    ) -> grain.MapDataset:
+        """Returns the dataset whose element n is the shard's rows of step n.
+
+        `records` takes the place of `transformed`, for a tool that wraps it.
+        """
+        records = self.transformed if records is None else records
         errors, name_of = self.config.errors, self.records.name_of
-        batches = Batches(self.transformed, self.plan, self.fields, shard, errors, name_of, trim)
+        batches = Batches(records, self.plan, self.fields, shard, errors, name_of, trim)
         return self._transform_batches(batches)
 
     def feed(self, shard: Shard = WHOLE, trim: bool = False) -> Feed:
@@ -104,7 +116,8 @@ class Assembly:
         """The recipe's fields, and those that users' record transforms add."""
         if not self._own_record_transforms:
             return self.recipe.fields
-        after = probing.probe(self.transformed, self.plan)
+        with self._screen.in_force():
+            after = probing.probe(self.transformed, self.plan, self.records.sources)
         if not all(isinstance(record, dict) for record in after.values()):
             raise ConfigError("A record transform gave no dict. It must return the record.")
         before = self._transform_records(self.recipe.record_transforms)[next(iter(after))]

@@ -24,6 +24,15 @@ class StateError(PipelineError):
     """A saved position does not belong to this data and these settings."""
 
 
+FAULTS = (StorageError, ConfigError, MemoryError, ImportError)
+"""Errors that are not the doing of the record in hand, so they stop the run."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Says on one line why a record failed."""
+    return printable(error if isinstance(error, DataError) else f"{type(error).__name__}: {error}")
+
+
 def import_extra(module: str, extra: str) -> types.ModuleType:
     """Imports an optional dependency, or raises ConfigError with the command that installs it."""
     try:

@@ -4,15 +4,21 @@ import logging
 import threading
 from typing import Any
 
+from input_pipeline import errors
 from input_pipeline.activity import BadRecord, Report
-from input_pipeline.errors import ConfigError, DataError, StorageError
+from input_pipeline.errors import DataError
 
 _logger = logging.getLogger(__name__)
 
-FAULTS = (StorageError, ConfigError, MemoryError, ImportError)
-"""Errors that are not the record's doing, so they stop the run."""
+FAULTS = errors.FAULTS
 
 _ALWAYS_TOLERATED = 16
+
+
+class NoStandInError(DataError):
+    """Every record tried for a row was bad. `bad` holds those of its step."""
+
+    bad: list[BadRecord]
 
 
 class Ledger:
@@ -23,6 +29,8 @@ class Ledger:
         self._lock = threading.Lock()
         self._reads = self._bad_reads = 0
         self.bad: set[int] = set()
+        self.skipped: set[int] = set()
+        """Those met that are on the skip list. They count toward no rate."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ledger, (self._max_rate,)
@@ -30,18 +38,20 @@ class Ledger:
     def enter(self, report: Report) -> None:
         """Counts a step's reads. Raises DataError if the share of bad ones is now too high."""
         with self._lock:
-            self._reads += report.reads
-            self._bad_reads += len(report.bad)
-            for record in report.bad:
+            bad = [record for record in report.bad if not record.skipped]
+            self.skipped.update(record.number for record in report.bad if record.skipped)
+            self._reads += report.reads - len(report.bad) + len(bad)
+            self._bad_reads += len(bad)
+            for record in bad:
                 if record.number not in self.bad:
                     self.bad.add(record.number)
                     _logger.warning("Bad %s", describe(record))
             rate = self._bad_reads / max(self._reads, 1)
-            if report.bad and len(self.bad) > _ALWAYS_TOLERATED and rate > self._max_rate:
+            if bad and len(self.bad) > _ALWAYS_TOLERATED and rate > self._max_rate:
                 raise DataError(
                     f"{rate:.1%} of the {self._reads:,} records read were bad, over "
                     f"config.errors.max_rate={self._max_rate}. Mend the data, or raise that. "
-                    f"The latest was {describe(report.bad[-1])}"
+                    f"The latest was {describe(bad[-1])}"
                 )
 
 

@@ -13,10 +13,11 @@ from input_pipeline.batching.collate import Collation, OutgrownError, UnusableRo
 from input_pipeline.batching.fields import Fields
 from input_pipeline.batching.landing import Landing
 from input_pipeline.config.common import ErrorsConfig, Policy
-from input_pipeline.errors import ConfigError, DataError, printable
+from input_pipeline.errors import ConfigError, DataError, cause_of, printable
 from input_pipeline.plan.shapes import Shard
 from input_pipeline.plan.steps import Plan
 from input_pipeline.records import Batch, Record
+from input_pipeline.sources.screening import SkippedError
 
 
 class Batches(grain.MapDataset):
@@ -141,11 +142,12 @@ class _Step:
     def _reject(self, row: int, error: Exception) -> None:
         """Notes that the row's record is bad, and puts its next stand-in there."""
         batches, number = self._batches, self._numbers[row]
-        ours = isinstance(error, DataError | UnusableRowError)
-        cause = printable(error if ours else f"{type(error).__name__}: {error}")
-        bad = BadRecord(number, batches.name_of(number), cause)
+        cause = printable(error) if isinstance(error, UnusableRowError) else cause_of(error)
+        stage, skipped = self._board[activity.STAGE], isinstance(error, SkippedError)
+        stage = activity.COLLATE if isinstance(error, UnusableRowError) else stage
+        bad = BadRecord(number, batches.name_of(number), cause, stage, skipped)
         self._bad.append(bad)
-        if batches.policy == Policy.RAISE:
+        if batches.policy == Policy.RAISE and not skipped:
             raise DataError(f"Bad {bad_records.describe(bad)}") from error
         if row not in self._spares:
             slot = int(self._rows.slots[row])
@@ -153,12 +155,14 @@ class _Step:
         known = {record.number for record in self._bad}
         spare = next((s for s in self._spares[row] if s[0] not in known), None)
         if spare is None:
-            raise DataError(
+            failure = bad_records.NoStandInError(
                 f"Step {self._step}: all {len(known)} records tried were bad. "
                 f"The latest was {bad_records.describe(bad)}"
-            ) from error
+            )
+            failure.bad = self._bad
+            raise failure from error
         self._numbers[row] = self._rows.numbers[row] = spare[0]
-        if not (spare[1] and batches.policy == Policy.REPLACE and batches.plan.may_repeat):
+        if not (spare[1] and batches.policy != Policy.MASK and batches.plan.may_repeat):
             self._rows.valid[row] = False
 
 

@@ -9,16 +9,21 @@ from typing import Any
 import grain
 
 from input_pipeline import activity
-from input_pipeline.errors import ConfigError, printable
+from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shuffling import hash_of
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.screening import ON_THE_LIST, SkippedError
+from input_pipeline.sources.source import Source, name_record
 
 
 class Records(grain.MapDataset):
     """Sources end to end. `grain.MapDataset.source` would cost 13 us a record in telemetry."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(
+        self, sources: Mapping[str, Source], skipped: frozenset[int] = frozenset()
+    ) -> None:
+        """Reading a record whose number is in `skipped` raises SkippedError."""
         super().__init__()
+        self.skipped = skipped
         self.names, self.sources = list(sources), list(sources.values())
         self.starts = [0, *itertools.accumulate(map(len, self.sources))]
         self.uses_cache = any(source.uses_cache for source in self.sources)
@@ -32,7 +37,9 @@ class Records(grain.MapDataset):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self.slice(index)
-        source, row = self.locate(index % self.starts[-1])
+        if (number := index % self.starts[-1]) in self.skipped:
+            raise SkippedError(ON_THE_LIST)
+        source, row = self.locate(number)
         return self.sources[source].read(row)
 
     def locate(self, number: int) -> tuple[int, int]:
@@ -47,8 +54,7 @@ class Records(grain.MapDataset):
 
     def name_of(self, number: int) -> str:
         """Names a record for a message."""
-        known = self.describe(number)
-        return printable(f'record "{known["id"]}" of {known["source"]} ({known["path"]})')
+        return name_record(self.describe(number))
 
 
 class _Mapped(grain.MapDataset):

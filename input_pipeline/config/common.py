@@ -184,6 +184,7 @@ class ErrorsConfig(Section):
 
     policy: Policy = Policy.REPLACE
     max_rate: float = within(0.02, 0, 1)
+    skip_list: str = ""
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)

@@ -6,6 +6,7 @@ two processes end.
 
 import os
 import pickle
+import selectors
 import socket
 import tempfile
 from typing import Any
@@ -26,6 +27,12 @@ class Channel:
 
     def receive(self) -> Any:
         return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+
+    def poll(self, seconds: float) -> bool:
+        """Waits that long for a message, or for the other end to go. Returns whether one did."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def send_memory(self, descriptor: int) -> None:
         """Passes on what `new_memory` made, and closes the descriptor."""

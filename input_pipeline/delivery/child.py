@@ -2,11 +2,13 @@
 
 import ctypes
 import dataclasses
+import faulthandler
 import os
 import pickle
 import signal
 import socket
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -14,18 +16,28 @@ import numpy as np
 
 from input_pipeline import activity, memory
 from input_pipeline.delivery.channel import Channel, new_memory
+from input_pipeline.delivery.workers import Loaded, LocalWorker
 from input_pipeline.errors import ConfigError
 from input_pipeline.records import Array
 from input_pipeline.storage import objects
+
+STACK_SIGNAL = signal.SIGUSR1
+"""Makes a worker write its stack, even while it holds the GIL."""
 
 _PR_SET_PDEATHSIG = 1
 _SHARED_FROM = 256 << 10  # Smaller arrays are copied, so keeping one does not pin a whole block.
 
 
-def main(descriptor: int, parent: int) -> None:
-    """Serves steps until the parent hangs up or dies."""
+def main(descriptor: int, stacks: int, parent: int) -> None:
+    """Serves steps until the parent hangs up or dies. Stacks go to the descriptor `stacks`."""
     if sys.platform == "linux":  # This works even while a stuck record holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.set_inheritable(descriptor, False)  # Or a program that we start would hide our death.
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    # An idle thread takes that signal, which would cut short a sleep of this one.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_SIGNAL])
     if os.getppid() == parent:
         try:
             _serve(Channel(socket.socket(fileno=descriptor)))
@@ -34,26 +46,32 @@ def main(descriptor: int, parent: int) -> None:
 
 
 def _serve(channel: Channel) -> None:
-    board, pickled = activity.new_board(channel.receive_memory()), channel.receive()
-    from input_pipeline.delivery.workers import LocalWorker
-
-    worker = None
+    board = activity.new_board(channel.receive_memory())
+    pickled, dataset = b"", None
     blocks: dict[int, Array] = {}
     while True:
-        step, block, dropped = channel.receive()
+        if isinstance(message := channel.receive(), bytes):
+            pickled, dataset = message, None
+            continue
+        request, block, dropped = message
         for key in dropped:
             del blocks[key]
         try:
-            worker = worker or LocalWorker(_unpickle(pickled), board)
-            before = objects.BYTES.value
+            dataset = _unpickle(pickled) if dataset is None else dataset
             data, buffers = _pickle(
-                dataclasses.replace(worker.load(step), fetched=objects.BYTES.value - before)
+                request(dataset, board) if callable(request) else _load(request, dataset, board)
             )
         except BaseException as error:
             channel.send(_portable(error))
         else:
             _reply(channel, data, buffers, blocks, block)
             del buffers
+
+
+def _load(step: int, dataset: Any, board: memoryview) -> Loaded:
+    before = objects.BYTES.value
+    loaded = LocalWorker(dataset, board).load(step)
+    return dataclasses.replace(loaded, fetched=objects.BYTES.value - before)
 
 
 def _reply(

@@ -25,9 +25,6 @@ from input_pipeline.errors import ConfigError, DataError, StateError
 
 _logger = logging.getLogger(__name__)
 
-STALL_SECONDS = 60.0
-"""A wait this long gets a warning, and so does each doubling of it."""
-
 _STATE_FILE = "state.json"
 
 
@@ -129,6 +126,7 @@ class BatchIterator(grain.DatasetIterator):
             **self._counts,
             "wait_seconds": self._waited,
             "bad_records": len(self._ledger.bad),
+            "skipped_records": len(self._ledger.skipped),
             **dict(zip(names, shares.tolist(), strict=True)),
         }
 
@@ -167,7 +165,7 @@ class BatchIterator(grain.DatasetIterator):
         if prefetcher.head != self._step:  # The last call ended in an error.
             prefetcher.seek(self._step)
         timeout = self._feed.config.loader.timeout
-        since, warn_after = time.monotonic(), STALL_SECONDS
+        since, warn_after = time.monotonic(), activity.STALL_SECONDS
         while (outcome := prefetcher.take(min(timeout or 1.0, 1.0) / 4)) is None:
             boards = [w.board for w in prefetcher.workers if w.board[activity.STEP] >= 0]
             if not boards:  # Starting a process is no stall.
@@ -178,7 +176,7 @@ class BatchIterator(grain.DatasetIterator):
                 places = "; ".join(map(self._feed.whereabouts, boards[:8]))
                 stall = f"Waited {waited:.0f} s for step {self._step}. In flight: {places}."
                 if 0 < timeout <= waited:
-                    raise DataError(f"{stall} Check the first, or raise config.loader.timeout.")
+                    raise DataError(f"{stall} {activity.STALL_REMEDY}")
                 _logger.warning("%s", stall)
                 warn_after *= 2
         return outcome

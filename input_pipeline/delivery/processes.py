@@ -5,6 +5,7 @@ A worker is a fresh interpreter that never imports the user's script, so the scr
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -13,11 +14,15 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Callable
+from typing import Any
 
 from input_pipeline import activity, memory
 from input_pipeline.delivery.channel import Channel, new_memory
-from input_pipeline.delivery.workers import Loaded
+from input_pipeline.delivery.child import STACK_SIGNAL
+from input_pipeline.delivery.workers import Errand, Loaded
 from input_pipeline.errors import DataError
 from input_pipeline.records import Array
 from input_pipeline.storage import objects
@@ -27,6 +32,7 @@ _BOOT = (
     "from input_pipeline.delivery import child; child.main(*arguments)"
 )
 _MAX_IDLE_BLOCKS = 2
+_PATIENCE_SECONDS = 5.0
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -36,7 +42,7 @@ class ProcessWorker:
     def __init__(self, pickled: bytes, whereabouts: Callable[[memoryview], str]) -> None:
         self._pickled, self._whereabouts = pickled, whereabouts
         self.board = activity.new_board()
-        self._child: _Child | None = None
+        self._child: Child | None = None
         self._interrupted = False
 
     def load(self, step: int) -> Loaded:
@@ -44,13 +50,15 @@ class ProcessWorker:
         for _ in range(2):
             try:
                 if self._child is None:
-                    self._child = _Child()
+                    self._child = Child()
                     self.board = self._child.board
-                    self._child.begin(self._pickled)
+                    self._child.assign(self._pickled)
                 if self._interrupted:
                     raise activity.CancelledError
-                reply = self._child.request(step)
+                self._child.ask(step)
+                reply: Loaded | BaseException = self._child.reply()
             except (EOFError, ConnectionError):
+                stack = self._child.last_stack() if self._child else []
                 where, how = self._whereabouts(self.board), self._end()
                 if self._interrupted:
                     raise activity.CancelledError from None
@@ -59,10 +67,13 @@ class ProcessWorker:
                 raise reply
             objects.BYTES.add(reply.fetched)
             return reply
-        raise DataError(
-            f"A worker process died twice ({how}) at {where}. "
-            "Check that record and that stage, and whether memory ran out."
+        error = DataError(
+            f"A worker process died twice ({how}) at {where}. Check whether memory ran out, or "
+            "find and pass over such records with debug --skip_list."
         )
+        for frame in stack:
+            error.add_note(f"  {frame}")
+        raise error
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -77,40 +88,57 @@ class ProcessWorker:
         return child.end() if child else ""
 
 
-class _Child:
-    """One process, and the blocks of shared memory that its batches arrive in."""
+class Child:
+    """One process, and the blocks of shared memory that its batches arrive in.
 
-    def __init__(self) -> None:
+    Methods that talk to it raise EOFError or ConnectionError once it has died.
+    """
+
+    def __init__(self, stdout: int | None = None) -> None:
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         self._channel = Channel(ours)
         with theirs:
-            arguments = json.dumps([list(map(str, sys.path)), theirs.fileno(), os.getpid()])
+            descriptors = [theirs.fileno(), self._stacks.fileno()]
+            arguments = json.dumps([list(map(str, sys.path)), *descriptors, os.getpid()])
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                stdout=stdout,
+                pass_fds=descriptors,
                 env={**dict.fromkeys(_THREAD_POOLS, "1"), **os.environ, "JAX_PLATFORMS": "cpu"},
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
-        shared, self._board_descriptor = new_memory(activity.BOARD_BYTES)
+        shared, descriptor = new_memory(activity.BOARD_BYTES)
         self.board = activity.new_board(shared)
+        with contextlib.suppress(ConnectionError):  # The next message meets the same.
+            self._channel.send_memory(descriptor)
+        self._key = self._stacks_read = 0
         self._blocks: dict[int, Array] = {}
         self._idle: collections.deque[int] = collections.deque()
         self._keys = itertools.count()
 
-    def begin(self, pickled: bytes) -> None:
-        self._channel.send_memory(self._board_descriptor)
+    def assign(self, pickled: bytes) -> None:
+        """Gives it the dataset for the requests that follow."""
         self._channel.send(pickled)
 
-    def request(self, step: int) -> Loaded | BaseException:
+    def ask(self, request: int | Errand) -> None:
+        """Sets it to work on a step or an errand."""
         idle = self._idle
-        key = idle.pop() if idle else next(self._keys)
+        self._key = idle.pop() if idle else next(self._keys)
         dropped = [idle.popleft() for _ in range(len(idle) - _MAX_IDLE_BLOCKS)]
         for old in dropped:
             del self._blocks[old]
-        self._channel.send((step, key, dropped))
-        reply = self._channel.receive()
+        self._channel.send((request, self._key, dropped))
+
+    def is_done(self, seconds: float) -> bool:
+        """Waits that long for it to reply or die."""
+        return self._channel.poll(seconds)
+
+    def reply(self) -> Any:
+        """Waits for what the request returns or raises."""
+        key, idle, reply = self._key, self._idle, self._channel.receive()
         if isinstance(reply, BaseException):
             if key in self._blocks:
                 idle.append(key)
@@ -119,12 +147,49 @@ class _Child:
         if is_new:
             self._blocks[key] = self._channel.receive_memory()
         lent = memory.lend(self._blocks[key], lambda _: idle.append(key))
-        loaded: Loaded = pickle.loads(data, buffers=[lent[start:stop] for start, stop in spans])
-        return loaded
+        return pickle.loads(data, buffers=[lent[start:stop] for start, stop in spans])
+
+    def stack(self) -> list[str]:
+        """Returns the frames of a process that is at work, innermost first. It goes on working."""
+        self.last_stack()
+        self.process.send_signal(STACK_SIGNAL)
+        deadline, stack = time.monotonic() + _PATIENCE_SECONDS, []
+        # It is written bit by bit, and ends with the frame of `_BOOT`.
+        while self.process.poll() is None and time.monotonic() < deadline:
+            stack = _main_frames(self._unread_stacks())
+            if stack and stack[-1].endswith(('"<string>", line 1 in <module>', "...")):
+                break
+            time.sleep(0.01)
+        self.last_stack()
+        return stack
+
+    def last_stack(self) -> list[str]:
+        """Returns the frames that it has written since the last call, as it does in a crash."""
+        dump = self._unread_stacks()
+        self._stacks_read += len(dump)
+        return _main_frames(dump)
+
+    def _unread_stacks(self) -> bytes:
+        return os.pread(self._stacks.fileno(), 1 << 20, self._stacks_read)
 
     def end(self) -> str:
         """Ends the process if it still runs, and says how it ended."""
-        self.process.kill()
-        code = self.process.wait()
+        if self.process.returncode is None:  # Until it is waited for, its number is not reused.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # With any decoder that it started.
         self._channel.close()
+        self._stacks.close()
+        try:
+            code = self.process.wait(_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "stuck in the kernel"
         return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+
+def _main_frames(dump: bytes) -> list[str]:
+    """Returns the main thread's frames in what faulthandler wrote. It lists that thread last."""
+    threads = [
+        [line.strip() for line in block.splitlines() if line.startswith(("  File ", "  ..."))]
+        for block in dump.decode("ascii", "replace").split("\n\n")
+    ]
+    return next(filter(None, reversed(threads)), [])

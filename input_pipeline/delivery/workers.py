@@ -1,9 +1,8 @@
 """What a worker does: computes `dataset[step]`, and shows where it is meanwhile."""
 
 import dataclasses
-from typing import Protocol
-
-import grain
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from input_pipeline import activity
 from input_pipeline.records import Batch
@@ -17,6 +16,10 @@ class Loaded:
     report: activity.Report
     fetched: int = 0
     """The bytes that a worker process downloaded for it."""
+
+
+Errand = Callable[[Any, memoryview], Any]
+"""What a worker process can be sent in place of a step. It gets the dataset and the board."""
 
 
 class Worker(Protocol):
@@ -35,7 +38,8 @@ class Worker(Protocol):
 class LocalWorker:
     """Loads on the calling thread."""
 
-    def __init__(self, dataset: grain.MapDataset, board: memoryview | None = None) -> None:
+    def __init__(self, dataset: Any, board: memoryview | None = None) -> None:
+        """`dataset` is Grain's, which a worker process imports only if it has to."""
         self._dataset = dataset
         self.board = activity.new_board() if board is None else board
 

@@ -2,18 +2,18 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from input_pipeline.batching import bad_records
 from input_pipeline.batching.fields import Fields
 from input_pipeline.batching.parts import Bounds, Part, why_empty
 from input_pipeline.config.common import Config, SourceConfig
 from input_pipeline.errors import DataError, printable
 from input_pipeline.records import Record
-from input_pipeline.sources import embedded, layouts
+from input_pipeline.sources import embedded, layouts, screening
 from input_pipeline.sources.custom import Custom, Measures, Unindexed
 from input_pipeline.sources.index import Column
 from input_pipeline.sources.listing import Listing
@@ -46,6 +46,9 @@ class Opened:
     name: str
     config: SourceConfig
     source: Source
+
+    def __post_init__(self) -> None:
+        self.source.config_name = self.name
 
     def indexed(self, candidates: Sequence[str], kind: str = "") -> "Opened":
         """Indexes each record of a table, whose files are in a column so named or of that kind."""
@@ -80,6 +83,7 @@ class Opened:
 
     def part(self, source: Source, frames: Column, tokens: Column) -> Part:
         """Returns this source's part of the mix."""
+        source.config_name = self.name
         return Part(self.name, source, self.config.split, self.config.weight, frames, tokens)
 
     def fixed_part(self, source: Source, tokens: int) -> Part:
@@ -112,18 +116,25 @@ def commonest(parts: Sequence[Part], measure: Callable[[Record], _H]) -> _H:
 
     This is how a recipe learns a shape that no index holds. They are of one shard, if they can be.
     """
+    screen = screening.current()
     votes: collections.Counter[_H] = collections.Counter()
     failure = " ".join(why_empty(part, {}) for part in parts[:5])
     for part in parts:
-        for row in np.flatnonzero(part.frames.values[: 1 << 20])[:_TRIES].tolist():
-            try:
-                votes[measure(part.source.read(row))] += 1
-            except bad_records.FAULTS:
-                raise
-            except Exception as error:  # Training reports it, if the plan gets there.
-                failure = printable(f"The last tried, of {part.source.path}: {error}")
+        job = screening.Job(
+            "probing", [part.source], functools.partial(_take, part.source, measure)
+        )
+        rows = np.flatnonzero(part.frames.values[: 1 << 20])[: _TRIES + len(screen.skip_list.skips)]
+        for outcome in screen.each(job, rows.tolist()):
+            if outcome.cause:  # Training reports it, if the plan gets there.
+                failure = printable(f"The last tried, of {part.source.path}: {outcome.cause}")
+            else:
+                votes[outcome.value] += 1
             if votes and votes.most_common(1)[0][1] == _VOTES:
                 break
         if votes:
             return votes.most_common(1)[0][0]
     raise DataError(f"There are no records to use. {failure}")
+
+
+def _take(source: Source, measure: Callable[[Record], _H], row: int) -> _H:
+    return measure(source.read(row))

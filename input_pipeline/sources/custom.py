@@ -1,14 +1,17 @@
 """A user's own Grain source, given an index."""
 
+import contextlib
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from input_pipeline import progress
 from input_pipeline.config.common import SourceConfig
-from input_pipeline.errors import ConfigError
+from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.records import Record
+from input_pipeline.sources import screening
 from input_pipeline.sources.index import Index, Kind, build_index
 from input_pipeline.sources.source import Indexed, Source
 from input_pipeline.storage.arrays import digest
@@ -27,7 +30,7 @@ class Unindexed(Source):
 
     def __init__(self, name: str, config: SourceConfig, files: Files) -> None:
         super().__init__(f"config.sources.{name}", files)
-        self._source = config.source
+        self._source, self.config_name = config.source, name
         if not (hasattr(self._source, "__len__") and hasattr(self._source, "__getitem__")):
             raise ConfigError(f"{self.path}.source needs __len__ and __getitem__, as in Grain.")
         self._size = len(self._source)
@@ -46,11 +49,22 @@ class Unindexed(Source):
         return {"id": str(row), "path": self.path}
 
 
+class _Unread(Unindexed):
+    """The source while it is indexed.
+
+    Its records have ids of their own kind, so that the skip list keeps from the index only those
+    that failed here. Keeping out any other would change the plan.
+    """
+
+    def describe(self, row: int) -> dict[str, Any]:
+        return {"id": f"unread:{row}", "path": self.path}
+
+
 class Custom(Indexed):
     """The source's records, with `id`, `text`, `lang` and `spk` as the index has them."""
 
     def __init__(self, name: str, config: SourceConfig, measures: Measures, files: Files) -> None:
-        checked = Unindexed(name, config, files)
+        checked = _Unread(name, config, files)
         self._source, where, size = config.source, checked.path, len(checked)
         kinds = {"id": Kind.TEXT, **_LABELS, **dict.fromkeys(measures, Kind.FLOAT)}
         for column, values in config.index.items():
@@ -62,41 +76,78 @@ class Custom(Indexed):
                 raise ConfigError(
                     f"{where}.index[{column!r}] has {len(values)} values for {size} records."
                 )
-        arrays = build_index(kinds, _rows(where, config, measures))
+        self._unread: dict[int, str] = {}
+        arrays = build_index(kinds, _rows(checked, config, measures, self._unread))
+        if causes := list(self._unread.values()):
+            _logger.warning("%s: left out %d records. The first: %s", where, len(causes), causes[0])
         super().__init__(where, Index(arrays), files)
 
     def read(self, row: int) -> Record:
+        if row in self._unread:
+            raise DataError(self._unread[row])
         labels = {name: self.index.cells[name][row] for name in ("id", *_LABELS)}
         return {**self._source[row], **labels}
 
 
-def _rows(where: str, config: SourceConfig, measures: Measures) -> Iterator[tuple[Any, ...]]:
-    source, size = config.source, len(config.source)
+def _rows(
+    source: _Unread, config: SourceConfig, measures: Measures, unread: dict[int, str]
+) -> Iterator[tuple[Any, ...]]:
+    """Yields the index. A record that cannot be read has length 0, and its cause in `unread`."""
+    screen, where, size = screening.current(), source.path, len(source)
     # As lists, because a column of a filtered table would be indexed by its old row numbers.
     known = {name: list(column) for name, column in config.index.items()}
     known.update({name: [v] * size for name in ("lang", "spk") if (v := getattr(config, name))})
-    first = source[0] if size else {}
-    if not isinstance(first, Mapping):
-        raise ConfigError(f"{where}: record 0 is a {type(first).__name__}. Map records to dicts.")
+    job = screening.Job("indexing", [source], functools.partial(_keys, where, config.source))
+    first = next((own.value for own in screen.each(job, range(size)) if not own.cause), set())
     missing = [name for name in (*measures, *(_LABELS.keys() & first)) if name not in known]
+    outcomes = (screening.Outcome(row, {}) for row in range(size))
     if missing:
         _logger.info("%s.index lacks %s, so every record is read once now.", where, sorted(missing))
-        missing += {"id"} & first.keys() - known.keys()  # Ids alone are not worth that pass.
-    for row in progress.track(range(size), f"Indexing {where}", size):
-        record = source[row] if missing else {}
+        missing += {"id"} & first - known.keys()  # Ids alone are not worth that pass.
+        work = functools.partial(_values, where, config.source, measures, missing)
+        job = screening.Job("indexing", [source], work)
+    for outcome in progress.track(
+        screen.run(job, range(size)) if missing else outcomes, f"Indexing {where}", size
+    ):
+        row = outcome.number
         values = {"id": row, "text": "", "lang": "und", "spk": "unknown"}
         values.update({name: column[row] for name, column in known.items()})
-        try:
-            values.update({n: measures[n](record) if n in measures else record[n] for n in missing})
+        values.update(outcome.value or {})
+        if outcome.cause:
+            unread[row] = outcome.cause
+            values.update(dict.fromkeys(measures, 0), id=source.describe(row)["id"])
+            screen.left_out(job, outcome)
+        with _using(where, row):
             labels = [values[name] for name in ("id", *_LABELS)]
             texts = [v.decode() if isinstance(v, bytes) else str(v) for v in labels]
             lengths = [_length(name, values[name]) for name in measures]
-        except (KeyError, TypeError, ValueError) as error:
-            raise ConfigError(
-                f"{where}: this recipe cannot use record {row} ({error!r}). "
-                "See docs/recipes.md for the keys that it needs."
-            ) from error
         yield "", *texts, *lengths
+
+
+def _keys(where: str, source: Any, row: int) -> set[str]:
+    if not isinstance(record := source[row], Mapping):
+        kind = type(record).__name__
+        raise ConfigError(f"{where}: record {row} is a {kind}. Map records to dicts.")
+    return set(record)
+
+
+def _values(where: str, source: Any, measures: Measures, names: Sequence[str], row: int) -> Record:
+    record = source[row]
+    with _using(where, row):
+        return {
+            name: measures[name](record) if name in measures else record[name] for name in names
+        }
+
+
+@contextlib.contextmanager
+def _using(where: str, row: int) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{where}: this recipe cannot use record {row} ({error!r}). "
+            "See docs/recipes.md for the keys that it needs."
+        ) from error
 
 
 def _length(name: str, value: Any) -> float:

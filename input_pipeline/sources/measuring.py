@@ -1,24 +1,23 @@
 """Lengths that a dataset does not state, read from its files once and in parallel."""
 
-import concurrent.futures
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from input_pipeline import progress
 from input_pipeline.config.common import usable_cores
-from input_pipeline.errors import DataError, StorageError, printable
 from input_pipeline.records import Array
+from input_pipeline.sources import screening
 from input_pipeline.sources.index import Column
+from input_pipeline.sources.screening import Job, Outcome
 from input_pipeline.sources.source import Indexed
 from input_pipeline.storage.arrays import Arrays, digest
 
 _logger = logging.getLogger(__name__)
 
-_ROWS_PER_TASK = 64
-_RECHECKED = 64
+_VERSION = 2
 _REMOTE_THREADS = 32
 
 
@@ -27,48 +26,59 @@ def measured(
 ) -> Column:
     """Returns a length for each record: as `stated`, or where that is NaN, as measured.
 
-    A record whose `measure` raises DataError has length 0, so that the plan leaves it out.
+    A record whose `measure` fails has length 0, so that the plan leaves it out. One on the skip
+    list keeps the length that the cache or the list has for it, so that the plan stays the same.
 
     Args:
         source: The result is kept until its index, or the JSON `key`, changes.
         what: Names the lengths in the cache and for people, as "durations" does.
+        measure: Is pickled, if `debug` watches it.
     """
+    screen, job = screening.current(), Job(f"reading {what}", [source], measure)
+    threads = _REMOTE_THREADS if source.uses_cache else 2 * usable_cores()
+    listed = screen.skip_list.rows_of(source)
 
-    def attempt(row: int) -> tuple[float, str]:
-        try:
-            return measure(row), ""
-        except StorageError:
-            raise
-        except DataError as error:
-            return 0.0, str(error)
+    def attempt(rows: Array) -> Iterator[Outcome]:
+        for outcome in screen.run(job, rows, threads):
+            kept = outcome.number in listed and listed[outcome.number].lengths.get(what)
+            yield Outcome(outcome.number, kept) if kept else outcome
 
     def build() -> Arrays:
-        values, failed = np.array(stated, np.float64), np.zeros(len(stated), bool)
-        unknown = np.flatnonzero(np.isnan(values))
-        tasks = np.split(unknown, range(_ROWS_PER_TASK, len(unknown), _ROWS_PER_TASK))
+        unknown = np.flatnonzero(np.isnan(stated))
+        return _entered(stated, progress.track(attempt(unknown), f"Reading {what}", len(unknown)))
 
-        def read(rows: Array) -> None:
-            for row in rows.tolist():
-                values[row], cause = attempt(row)
-                failed[row] = bool(cause)
+    def build_again() -> Arrays:
+        return _entered(lengths["values"], attempt(np.append(lengths["failed"], lengths["passed"])))
 
-        threads = _REMOTE_THREADS if source.uses_cache else 2 * usable_cores()
-        pool = concurrent.futures.ThreadPoolExecutor(threads)
-        try:
-            for _ in progress.track(pool.map(read, tasks), f"Reading {what}", len(tasks)):
-                pass
-        finally:
-            pool.shutdown(cancel_futures=True)
-        arrays = {"values": values, "failed": np.flatnonzero(failed)}
-        return Arrays(arrays, {"digest": digest(values)})
-
-    keys = [source.index.arrays.path or source.identity, key]
+    keys = [_VERSION, source.index.arrays.path or source.identity, key]
     lengths = source.files.derive(what, keys, build)
-    # A file that was unreadable may have been mended since.
-    while any(attempt(row)[0] for row in lengths["failed"][:_RECHECKED].tolist()):
+    while True:  # A file may have been mended since, or taken off the skip list.
+        failed = [row for row in lengths["failed"].tolist() if row not in listed]
+        relisted = [row for row in lengths["failed"].tolist() if row in listed]
+        rows = [*failed[: screen.rechecked], *relisted, *lengths["passed"].tolist()]
+        outcomes = list(attempt(np.array(rows, np.int64)))
+        if all(outcome.cause for outcome in outcomes):
+            break
         keys.append(lengths.facts["digest"])
-        lengths = source.files.derive(what, keys, build)
-    if count := len(lengths["failed"]):
-        cause = printable(attempt(int(lengths["failed"][0]))[1])
-        _logger.warning("Left out %d unreadable files. The first: %s", count, cause)
+        lengths = source.files.derive(what, keys, build_again)
+
+    unreadable = [outcome for outcome in outcomes if not outcome.passed]
+    for outcome in outcomes:
+        screen.left_out(job, outcome)
+    if unreadable:
+        count = len(unreadable) + len(failed) - len(failed[: screen.rechecked])
+        _logger.warning("Left out %d unreadable files. The first: %s", count, unreadable[0].cause)
+    if lengths.facts["measured"]:
+        screen.measured(source, what, lengths["values"])
     return Column.of(lengths)
+
+
+def _entered(known: Array, outcomes: Iterable[Outcome]) -> Arrays:
+    values, count = np.array(known, np.float64), 0
+    missing: dict[str, list[int]] = {"failed": [], "passed": []}
+    for row, value, cause, passed in outcomes:
+        values[row], count = 0 if cause else value, count + 1
+        if cause:
+            missing["passed" if passed else "failed"].append(row)
+    arrays = {name: np.array(rows, np.int64) for name, rows in missing.items()}
+    return Arrays({"values": values, **arrays}, {"digest": digest(values), "measured": count})

@@ -9,6 +9,7 @@ import numpy as np
 
 from input_pipeline import progress
 from input_pipeline.config.common import SourceConfig
+from input_pipeline.errors import printable
 from input_pipeline.records import Array, Record
 from input_pipeline.sources.index import Column, Index, Kind, build_index
 from input_pipeline.storage.arrays import Arrays, digest
@@ -20,6 +21,11 @@ READERS_VERSION = 1
 """Part of every cached index's key. Raise it when a reader would index the same files otherwise."""
 
 
+def name_record(known: Mapping[str, Any]) -> str:
+    """Names a record for a message, by its `id`, `source` and `path`."""
+    return printable(f'record "{known["id"]}" of {known["source"]} ({known["path"]})')
+
+
 class Source(abc.ABC):
     """A Grain `RandomAccessDataSource` that can name its records. Thread-safe; pickles as paths.
 
@@ -27,10 +33,12 @@ class Source(abc.ABC):
         splits: All the splits that the dataset has; none if it is used whole.
         shard_starts: If records lie in shards, the first row of each, and then the total.
         uses_cache: Whether records come through the cache, so that fetching ahead pays.
+        config_name: What the config calls it, once a recipe has opened it.
     """
 
     shard_starts: Array | None = None
     uses_cache = False
+    config_name = ""
 
     def __init__(self, path: str, files: Files, splits: Sequence[str] = ()) -> None:
         self.path, self.files, self.splits = path, files, list(splits)
@@ -111,6 +119,7 @@ class View(Source):
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.path, inner.files, inner.splits)
         self.inner, self.shard_starts, self.uses_cache = inner, inner.shard_starts, inner.uses_cache
+        self.config_name = inner.config_name
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -21,6 +21,7 @@ _REMEDIES = {
     errno.EACCES: "Check its permissions.",
     errno.ELOOP: "Check its links.",
     errno.ENAMETOOLONG: "Check the path.",
+    errno.ESPIPE: "It is a pipe. Put a file in its place.",
 }
 
 

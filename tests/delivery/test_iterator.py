@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import input_pipeline as ip
-from input_pipeline.delivery import iterator
+from input_pipeline import activity
 from tests.stores import config_for, write_store
 
 
@@ -152,7 +152,7 @@ def test_a_stall_warns_with_the_records_in_flight(store, monkeypatch, caplog):
     pipeline = build(store, gate)
     pipeline.dataset()[0]
     gate.holds = pipeline.records(0)[0]["id"]
-    monkeypatch.setattr(iterator, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(activity, "STALL_SECONDS", 0.1)
     logger = logging.getLogger(iterator.__name__)
     monkeypatch.setattr(logger, "filters", [lambda _: gate.opened.set() or True])
     with pipeline.to_numpy() as batches:

@@ -1,0 +1,69 @@
+"""A pool of daemon threads. The standard library's pool keeps a process with a stuck job alive."""
+
+import collections
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_POLL_SECONDS = 0.1
+
+
+class Daemons:
+    """Up to `count` threads, started as they are needed, that live until `close`."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._started = count, 0
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def map(
+        self,
+        work: Callable[[_T], _R],
+        items: Iterable[_T],
+        ahead: int,
+        while_waiting: Callable[[_T], None] = lambda _: None,
+    ) -> Iterator[_R]:
+        """Yields `work(item)` for each item in order, with at most `ahead` of them in hand.
+
+        Args:
+            while_waiting: Is called now and then with the item that is waited for. It may raise.
+        """
+        pending: collections.deque[tuple[_T, concurrent.futures.Future[_R]]] = collections.deque()
+
+        def take() -> _R:
+            item, future = pending[0]
+            while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+                while_waiting(item)
+            return pending.popleft()[1].result()
+
+        try:
+            for item in items:
+                pending.append((item, concurrent.futures.Future()))
+                self._jobs.put((work, *pending[-1]))
+                if self._started < min(self._count, len(pending)):
+                    self._started += 1
+                    threading.Thread(target=self._serve, name="input_pipeline", daemon=True).start()
+                if len(pending) >= ahead:
+                    yield take()
+            while pending:
+                yield take()
+        finally:
+            for _, future in pending:
+                future.cancel()
+
+    def close(self) -> None:
+        """Lets each thread end after the job that it has in hand. Does not wait for that."""
+        for _ in range(self._started):
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        for work, item, future in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work(item))
+                except BaseException as error:
+                    future.set_exception(error)
