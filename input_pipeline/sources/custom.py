@@ -98,7 +98,8 @@ def _rows(
     known = {name: list(column) for name, column in config.index.items()}
     known.update({name: [v] * size for name in ("lang", "spk") if (v := getattr(config, name))})
     job = screening.Job("indexing", [source], functools.partial(_keys, where, config.source))
-    first = next((own.value for own in screen.each(job, range(size)) if not own.cause), set())
+    readable = (own.value for own in screen.each(job, range(size)) if not own.cause)
+    first: set[str] = next(readable, set())
     missing = [name for name in (*measures, *(_LABELS.keys() & first)) if name not in known]
     outcomes = (screening.Outcome(row, {}) for row in range(size))
     if missing:

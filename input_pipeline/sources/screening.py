@@ -127,8 +127,7 @@ class Screen:
         """Yields the outcome of each of `numbers`, in order."""
         listed = self._listed(job.sources)
         starts = range(0, len(numbers), _ROWS_PER_TASK)
-        tasks = (list(map(int, numbers[i : i + _ROWS_PER_TASK])) for i in starts)
-        tasks, ahead = itertools.tee(tasks)
+        tasks, ahead = itertools.tee([*map(int, numbers[i : i + _ROWS_PER_TASK])] for i in starts)
         wanted = ([n for n in task if n not in listed] for task in ahead)
         with contextlib.closing(self._outcomes(job, wanted, threads)) as done:
             for task, own in zip(tasks, map(iter, done), strict=True):

@@ -60,6 +60,7 @@ def test_stats_count_what_was_handed_out(store, tmp_path):
         "real_frames": lengths.sum(),
         "padded_frames": sum(batch["mel"][..., 0].size for batch in seen),
         "bad_records": 1,
+        "skipped_records": 0,
         "share/s0": np.mean(lengths > 30),
         "share/s1": np.mean(lengths == 30),
     }
@@ -153,7 +154,7 @@ def test_a_stall_warns_with_the_records_in_flight(store, monkeypatch, caplog):
     pipeline.dataset()[0]
     gate.holds = pipeline.records(0)[0]["id"]
     monkeypatch.setattr(activity, "STALL_SECONDS", 0.1)
-    logger = logging.getLogger(iterator.__name__)
+    logger = logging.getLogger("input_pipeline.delivery.iterator")
     monkeypatch.setattr(logger, "filters", [lambda _: gate.opened.set() or True])
     with pipeline.to_numpy() as batches:
         next(batches)
