@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,13 +12,15 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 _POLL_SECONDS = 0.1
+_JOIN_SECONDS = 2.0
 
 
 class Daemons:
     """Up to `count` threads, started as they are needed, that live until `close`."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._started = count, 0
+        self._count = count
+        self._threads: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def map(
@@ -44,9 +47,12 @@ class Daemons:
             for item in items:
                 pending.append((item, concurrent.futures.Future()))
                 self._jobs.put((work, *pending[-1]))
-                if self._started < min(self._count, len(pending)):
-                    self._started += 1
-                    threading.Thread(target=self._serve, name="input_pipeline", daemon=True).start()
+                if len(self._threads) < min(self._count, len(pending)):
+                    thread = threading.Thread(
+                        target=self._serve, name="input_pipeline", daemon=True
+                    )
+                    self._threads.append(thread)
+                    thread.start()
                 if len(pending) >= ahead:
                     yield take()
             while pending:
@@ -56,9 +62,12 @@ class Daemons:
                 future.cancel()
 
     def close(self) -> None:
-        """Lets each thread end after the job that it has in hand. Does not wait for that."""
-        for _ in range(self._started):
+        """Ends each thread after the job that it has in hand. One that is stuck is left behind."""
+        for _ in self._threads:
             self._jobs.put(None)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _serve(self) -> None:
         for work, item, future in iter(self._jobs.get, None):
