@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from input_pipeline.cli import bench, flags, plan, prepare, run, show, stats
+from input_pipeline.cli import bench, debug, flags, plan, prepare, run, show, stats
 from input_pipeline.cli.output import Output
 from input_pipeline.errors import PipelineError, printable
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "plan": plan,
     "show": show,
     "bench": bench,
+    "debug": debug,
     "stats": stats,
     "prepare": prepare,
 }
@@ -46,4 +47,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
-    return 0
+    return output.exit_code

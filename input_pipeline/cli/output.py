@@ -13,6 +13,8 @@ class Output:
 
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
+        self.exit_code = 0
+        """For a command that has its result, and yet has failed."""
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:

@@ -47,7 +47,9 @@ def pick(names: Mapping[str, bool]) -> list[str]:
     return [
         name
         for name, stem in stems.items()
-        if not (stem[-5:].isdigit() and any(stem + end in names for end in ("", ".tar", ".tfrecord")))
+        if not (
+            stem[-5:].isdigit() and any(stem + end in names for end in ("", ".tar", ".tfrecord"))
+        )
     ]
 
 

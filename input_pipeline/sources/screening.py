@@ -68,15 +68,17 @@ class Job:
         except Exception as error:
             return Outcome(number, None, cause_of(error), isinstance(error, SkippedError))
 
-    def starts(self) -> list[int]:
-        """Returns the number of each source's first record."""
-        return [0, *itertools.accumulate(map(len, self.sources[:-1]))]
 
-    def locate(self, number: int) -> tuple[Source, int]:
-        """Returns a record's source, and its row there."""
-        starts = self.starts()
-        index = bisect.bisect_right(starts, number) - 1
-        return self.sources[index], number - starts[index]
+def starts_of(sources: Sequence[Source]) -> list[int]:
+    """Returns the number of each source's first record, with the sources end to end."""
+    return list(itertools.accumulate(map(len, sources), initial=0))[:-1]
+
+
+def locate(sources: Sequence[Source], number: int) -> tuple[Source, int]:
+    """Returns the source of a record so numbered, and its row there."""
+    starts = starts_of(sources)
+    index = bisect.bisect_right(starts, number) - 1
+    return sources[index], number - starts[index]
 
 
 @dataclasses.dataclass
@@ -151,10 +153,9 @@ class Screen:
         """Is told of a record that the plan leaves out because it could not be measured."""
 
     def _listed(self, sources: Sequence[Source]) -> dict[int, Skip]:
-        starts = itertools.accumulate(map(len, sources), initial=0)
         return {
             start + row: skip
-            for source, start in zip(sources, starts, strict=False)
+            for source, start in zip(sources, starts_of(sources), strict=True)
             for row, skip in self.skip_list.rows_of(source).items()
         }
 
@@ -182,7 +183,7 @@ class Screen:
         waited = time.monotonic() - since
         is_late = 0 < self._loader.timeout <= waited
         if is_late or waited >= task.warn_after:
-            source, row = job.locate(number)
+            source, row = locate(job.sources, number)
             name = name_record({"source": source.config_name, **source.describe(row)})
             stall = f'Waited {waited:.0f} s for {name}, stage "{job.stage}".'
             if is_late:  # As a fault, it cannot be taken for the failure of one probe.

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,13 +15,14 @@ from input_pipeline import progress
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import text
 from input_pipeline.sources.entry import Entry
-from input_pipeline.sources.source import Indexed, Source, View
+from input_pipeline.sources.source import Source, index_of
 from input_pipeline.storage import local
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
 
 VERSION = 1
 
+_COMMENTS = ("#", "//")
 _HEADER = f"""\
 {{"version": {VERSION}}}
 # Records that config.errors.skip_list treats as bad, without reading them.
@@ -99,6 +101,20 @@ def line_for(source: Source, row: int, lengths: Mapping[str, float], **notes: st
     return line if line.isprintable() else json.dumps(values)
 
 
+def check_extendable(path: str, files: Files) -> None:
+    """Raises unless a local file is absent, empty, or surely a skip list, as no manifest is."""
+    if os.path.exists(path):
+        with files.open(path) as file:
+            lines = (line.strip().lower() for _, line in text.lines(file, path))
+            first = next((line for line in lines if not line.startswith(_COMMENTS)), None)
+        if first is not None and not re.fullmatch(r'\{\s*"version"[^,]*,?', first):
+            raise ConfigError(
+                f'{path} does not begin with {{"version": {VERSION}}}, so it may be no skip list. '
+                "Give another file, or add that line."
+            )
+        SkipList.read(path, files)
+
+
 def extend(path: str, lines: Iterable[str]) -> None:
     """Adds lines to a local file, atomically. What it holds stays, comments included."""
     held = io.BytesIO(local.read(path) if os.path.exists(path) else b"")
@@ -110,7 +126,7 @@ def extend(path: str, lines: Iterable[str]) -> None:
 def _parse(lines: Iterable[tuple[int, str]], file: str) -> Iterator[Skip]:
     for number, line in lines:
         line = line.strip()
-        if line.startswith(("#", "//")) or not line:
+        if line.startswith(_COMMENTS) or not line:
             continue
         if line.startswith(("{", "[", "}", "]")):
             yield from _parse_object(line.removesuffix(","), file, number)
@@ -163,9 +179,6 @@ def _search(source: Source, skips: list[Skip]) -> dict[int, Skip]:
                 pairs += [(row, i) for i in by_word[word] if skips[i].names(known)]
         return Arrays({"pairs": np.array(pairs, np.int64).reshape(-1, 2)}, {})
 
-    inner = source
-    while isinstance(inner, View):
-        inner = inner.inner
-    index = inner.index.facts["digests"] if isinstance(inner, Indexed) else None
+    index = (own := index_of(source)) and own.facts["digests"]
     key = [VERSION, source.identity, source.path, index, [(s.id, s.path) for s in skips]]
     return {row: skips[i] for row, i in source.files.derive("skips", key, build)["pairs"].tolist()}

@@ -141,6 +141,13 @@ class View(Source):
         return self.inner.shard_bytes()
 
 
+def index_of(source: Source) -> Index | None:
+    """Returns the index behind a source, if it has a row for each record."""
+    while isinstance(source, View):
+        source = source.inner
+    return source.index if isinstance(source, Indexed) else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Place:
     """A path that may hold a dataset, and how the user wants it read."""

@@ -1,0 +1,193 @@
+"""What a worker of `debug` does: loads as in training, and takes a close look at each record."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import grain
+import numpy as np
+
+from input_pipeline import activity
+from input_pipeline.activity import BadRecord
+from input_pipeline.assembly import Assembly
+from input_pipeline.batching.bad_records import NoStandInError
+from input_pipeline.batching.collate import Collation, OutgrownError, UnusableRowError
+from input_pipeline.batching.fields import Axis, Field
+from input_pipeline.batching.landing import Landing
+from input_pipeline.delivery.workers import LocalWorker
+from input_pipeline.diagnose.stopwatch import CHECKING, ENDED, Stopwatch, Visit
+from input_pipeline.errors import FAULTS, DataError, StorageError, cause_of, printable
+from input_pipeline.formats import audio
+from input_pipeline.plan.shapes import Shape
+from input_pipeline.records import Array, Batch, Record
+from input_pipeline.sources.screening import SkippedError
+
+_SILENCE = 1e-4  # -80 dB, or three steps of 16 bits.
+
+
+@dataclasses.dataclass
+class Trace:
+    """What an errand met.
+
+    Attributes:
+        numbers: The records in a step's valid rows.
+        failure: Why a step has no `batch`, and `stage` is where.
+    """
+
+    visits: list[Visit]
+    bad: list[BadRecord] = dataclasses.field(default_factory=list)
+    batch: Batch | None = None
+    numbers: Sequence[int] = ()
+    seconds: float = 0.0
+    failure: str = ""
+    stage: int = activity.READ
+
+
+class Examined(grain.MapDataset):
+    """A pipeline's transformed records, unchanged. What it sees goes to the thread's stopwatch."""
+
+    def __init__(self, assembly: Assembly, read_audio: bool) -> None:
+        super().__init__(assembly.transformed)
+        self._transformed, self._records = assembly.transformed, assembly.records
+        self._lengths = [(part.frames, part.tokens) for part in assembly.recipe.parts]
+        self._fields, self._read_audio = assembly.fields, read_audio
+        self._has_frames = assembly.recipe.bounds.has_frames
+        self._timed = [
+            (name, i, axis.scale)
+            for name, field in assembly.recipe.fields.items()
+            for i, axis in enumerate(field.shape if isinstance(field, Field) else ())
+            if isinstance(axis, Axis) and axis.name == "frames"
+        ]
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        watch, number = cast(Stopwatch, activity.current.board), index % len(self)
+        if number in watch.ended:
+            raise SkippedError(ENDED)
+        visit = watch.visits[-1]
+        try:
+            record = self._transformed[index]
+            if self._read_audio and record is not None:
+                watch[activity.STAGE] = activity.DECODE
+                waveform = _decoded(record["audio_path"])
+                watch[activity.STAGE] = CHECKING
+                visit.doubts.update(_silence(waveform))
+        except StorageError as error:  # It would stop training. Here the other rows matter more.
+            visit.fault = cause_of(error)
+            raise SkippedError(visit.fault) from error
+        watch[activity.STAGE] = CHECKING
+        if isinstance(record, Mapping):
+            text = record.get("text", record.get("prompt"))
+            visit.text_length = len(text) if isinstance(text, str) else 0
+            if "audio_tokens" in record:
+                visit.has_tokens = record["audio_tokens"] is not None
+            if isinstance(text, str) and not text.strip():
+                visit.doubts["empty text"] = ""
+            visit.doubts.update(self._doubts(number, record))
+        return record
+
+    def collate_alone(self, number: int, record: Record) -> None:
+        """Raises what would make the record a bad one in a batch."""
+        record = Landing(self._fields, 1).take(0, record)
+        try:
+            shape = Shape(1, *self._planned(number))
+            errors = Collation(self._fields, [record], shape, np.ones(1, bool)).finish()
+        except OutgrownError:  # Its bucket may have room.
+            return
+        except UnusableRowError as error:
+            errors = [error]
+        if errors:
+            raise DataError(str(errors[0]))
+
+    def _planned(self, number: int) -> tuple[int, int]:
+        source, row = self._records.locate(number)
+        frames, tokens = self._lengths[source]
+        return int(frames.values[row]), int(tokens.values[row])
+
+    def _doubts(self, number: int, record: Record) -> Iterator[tuple[str, str]]:
+        for name, array in _float_arrays(record):
+            if not np.isfinite(array).all():
+                yield "NaN or infinity", f"in {name}"
+        frames, tokens = self._planned(number)
+        if self._has_frames and tokens > frames:
+            yield "more tokens than frames", f"{tokens} tokens, {frames} frames"
+        if isinstance(record.get("waveform"), np.ndarray):
+            yield from _silence(record["waveform"])
+        for name, axis, scale in self._timed:
+            array = record.get(name)
+            if not isinstance(array, np.ndarray) or array.ndim <= axis:
+                continue
+            if abs((found := -(-array.shape[axis] // scale)) - frames) > 1:
+                yield "length disagrees with the index", f"{found} frames, listed with {frames}"
+            if found > 1 and name != "waveform" and (array == array.take([0], axis)).all():
+                yield "silence", f"every frame of {name} is the same"
+
+
+class Subject(NamedTuple):
+    """What the workers hold: the pipeline's steps, which are made of `records`."""
+
+    steps: grain.MapDataset
+    records: Examined
+
+    @classmethod
+    def of(cls, assembly: Assembly, read_audio: bool) -> "Subject":
+        records = Examined(assembly, read_audio)
+        return cls(assembly.dataset(records=records), records)
+
+
+def load_step(step: int, ended: frozenset[int], subject: Subject, board: memoryview) -> Trace:
+    """The errand of loading a step."""
+    watch, began = Stopwatch(board, ended), time.perf_counter()
+    trace = Trace(watch.visits)
+    try:
+        loaded = LocalWorker(subject.steps, cast(memoryview, watch)).load(step)
+        trace.batch, trace.bad = loaded.batch, loaded.report.bad
+        trace.numbers = loaded.report.numbers.tolist()
+    except NoStandInError as error:
+        trace.bad, trace.failure = error.bad, "every record tried for one of its rows was bad."
+    except ImportError:
+        raise
+    except Exception as error:
+        trace.failure = printable(error) if isinstance(error, FAULTS) else cause_of(error)
+    trace.seconds, trace.stage = time.perf_counter() - began, watch[activity.STAGE]
+    return trace
+
+
+def read_records(
+    numbers: Sequence[int], ended: frozenset[int], subject: Subject, board: memoryview
+) -> Trace:
+    """The errand of reading records one by one, outside of any batch."""
+    watch = Stopwatch(board, ended)
+    trace = Trace(watch.visits)
+    with watch.running():
+        for number in numbers:
+            watch.begin(number)
+            try:
+                subject.records.collate_alone(number, subject.records[number])
+            except FAULTS:
+                raise
+            except Exception as error:
+                stage, skipped = watch[activity.STAGE], isinstance(error, SkippedError)
+                stage = activity.COLLATE if stage == CHECKING else stage
+                trace.bad.append(BadRecord(number, "", cause_of(error), stage, skipped))
+    return trace
+
+
+def _decoded(path: str) -> Array:
+    return audio.decode(path, path, sample_rate=audio.read_header(path, path).sample_rate)
+
+
+def _silence(waveform: Array) -> Iterator[tuple[str, str]]:
+    if (peak := float(np.abs(waveform).max(initial=0))) < _SILENCE:
+        yield "silence", f"its peak is {peak:.2g}"
+
+
+def _float_arrays(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _float_arrays(value, f"{prefix}{name}.")
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+            yield f"{prefix}{name}", value

@@ -1,0 +1,179 @@
+"""What `debug` has found so far, and the summary of it."""
+
+import array
+import collections
+import dataclasses
+import enum
+import itertools
+import logging
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.errors import printable
+from input_pipeline.sources.source import Source, name_record
+
+_logger = logging.getLogger(__name__)
+
+SLOW_SECONDS, _SLOW_TIMES_MEDIAN = 0.25, 20
+"""A record is slow if it takes over both."""
+
+_SLOWEST, _MAX_SLOW, _EXAMPLES, _FRAMES = 5, 1000, 20, 8
+_OWN_FRAMES = re.compile(r"/input_pipeline/(delivery|diagnose)/|/grain/")
+
+
+class Kind(enum.StrEnum):
+    """How a record failed. A fault is the disk's or the network's, and not the record's."""
+
+    STUCK = "stuck"
+    CRASHED = "crashed"
+    BAD = "bad"
+    FAULT = "fault"
+
+
+class Spot:
+    """A record. It is the same one at every speed, and in every view of its source."""
+
+    def __init__(self, source: Source, row: int) -> None:
+        self.source, self.row, self._key = source, row, (source.config_name, row)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spot) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __str__(self) -> str:
+        return name_record(self.describe())
+
+    def describe(self) -> dict[str, str]:
+        known = self.source.describe(self.row)
+        return {"source": self.source.config_name, "id": str(known["id"]), "path": known["path"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """A record that failed, or with no `spot`, a `step` that failed as a whole."""
+
+    kind: Kind
+    spot: Spot | None
+    stage: str
+    cause: str
+    stack: Sequence[str] = ()
+    step: int = -1
+
+    @property
+    def place(self) -> str:
+        return printable(f'{self.spot or f"step {self.step}"}, stage "{self.stage}"')
+
+    def frames(self) -> str:
+        """Returns the innermost frames on lines of their own, without the worker's plumbing."""
+        telling = (frame for frame in self.stack if not _OWN_FRAMES.search(frame))
+        inner = itertools.takewhile(lambda frame: '"<string>"' not in frame, telling)
+        return "".join(f"\n    {printable(frame)}" for frame in itertools.islice(inner, _FRAMES))
+
+    def describe(self) -> dict[str, Any]:
+        where = self.spot.describe() if self.spot else {"step": self.step}
+        return {**where, "stage": self.stage, "cause": self.cause, "stack": list(self.stack)}
+
+    def general_cause(self) -> str:
+        """Returns the cause without what is particular to this record."""
+        cause = self.cause
+        if self.spot and self.kind in (Kind.BAD, Kind.FAULT):
+            path = re.escape(printable(self.spot.describe()["path"]))
+            cause = re.sub(r"(?<![\w.])\d+(\.\d+)?", "N", re.sub(f"{path}(#\\S*)?:? ?", "", cause))
+        return cause
+
+
+class Findings:
+    """Failures, which any thread may add, and times and doubts, which one thread adds."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._failures: dict[Spot | int, Failure] = {}
+        self._ended: list[Spot] = []
+        self.record_seconds, self.batch_seconds = array.array("f"), array.array("f")
+        self.stage_seconds: dict[str, float] = collections.defaultdict(float)
+        self._slowest: dict[Spot, tuple[float, str]] = {}
+        self._least_kept = 0.0
+        self._doubts: dict[str, dict[Spot, str]] = collections.defaultdict(dict)
+
+    def fail(self, failure: Failure) -> None:
+        """Notes and logs a failure, once for each record."""
+        key, ends_worker = failure.spot or failure.step, failure.kind in (Kind.STUCK, Kind.CRASHED)
+        with self._lock:
+            if failure.spot and ends_worker:
+                self._ended.append(failure.spot)
+            if self._failures.setdefault(key, failure) is not failure:
+                return
+        kind = failure.kind.capitalize()
+        _logger.error("%s: %s: %s%s", kind, failure.place, failure.cause, failure.frames())
+
+    def failures(self) -> list[Failure]:
+        with self._lock:
+            return list(self._failures.values())
+
+    def ended(self) -> list[Spot]:
+        """Returns the records that have stalled or crashed a worker."""
+        with self._lock:
+            return list(self._ended)
+
+    def rank(self, spot: Spot, seconds: Mapping[str, float]) -> None:
+        """Keeps a record's time by stage, if it is among the longest."""
+        total = sum(seconds.values())
+        if total <= max(self._least_kept, self._slowest.get(spot, (0.0, ""))[0]):
+            return
+        self._slowest[spot] = total, max(seconds, key=seconds.__getitem__)
+        if len(self._slowest) > 2 * _MAX_SLOW:
+            self._slowest = dict(self._ranked()[:_MAX_SLOW])
+            self._least_kept = min(self._slowest.values())[0]
+
+    def doubt(self, kind: str, spot: Spot, detail: str) -> None:
+        self._doubts[kind][spot] = detail
+
+    def summary(self) -> dict[str, Any]:
+        """Returns percentiles, stages, the slowest records, failures and doubts as JSON values."""
+        records = _percentiles(self.record_seconds)
+        slow_from = max(SLOW_SECONDS, _SLOW_TIMES_MEDIAN * records.get("p50", 0))
+        slowest = [
+            {**spot.describe(), "seconds": seconds, "stage": stage, "is_slow": seconds > slow_from}
+            for i, (spot, (seconds, stage)) in enumerate(self._ranked()[:_MAX_SLOW])
+            if i < _SLOWEST or seconds > slow_from
+        ]
+        groups = collections.defaultdict(list)
+        for failure in self.failures():
+            groups[failure.kind.value, failure.general_cause()].append(failure.describe())
+        return {
+            "records": len(self.record_seconds),
+            "batches": len(self.batch_seconds),
+            "record_seconds": records,
+            "batch_seconds": _percentiles(self.batch_seconds),
+            "stage_seconds": dict(self.stage_seconds),
+            "slowest": slowest,
+            "failures": [
+                {"kind": kind, "cause": cause, "count": len(own), "records": own}
+                for (kind, cause), own in groups.items()
+            ],
+            "suspicious": [
+                {
+                    "kind": kind,
+                    "count": len(own),
+                    "records": [
+                        {**spot.describe(), "detail": detail}
+                        for spot, detail in itertools.islice(own.items(), _EXAMPLES)
+                    ],
+                }
+                for kind, own in self._doubts.items()
+            ],
+        }
+
+    def _ranked(self) -> list[tuple[Spot, tuple[float, str]]]:
+        return sorted(self._slowest.items(), key=lambda item: item[1], reverse=True)
+
+
+def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
+    values = np.percentile(seconds, [50, 90, 99, 100]).tolist() if seconds else []
+    return dict(zip(["p50", "p90", "p99", "max"], values, strict=False))
