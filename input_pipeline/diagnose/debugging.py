@@ -211,7 +211,7 @@ class Debugger:
             return 0.0
         began = time.perf_counter()
         try:
-            jax.block_until_ready(self._placement.put(batch))  # type: ignore[no-untyped-call]
+            jax.block_until_ready(self._placement.put(batch))
         except PipelineError as error:  # The other iterators take such a batch.
             _logger.warning("to_jax would refuse these batches: %s", printable(error))
             self._placement = None

@@ -79,7 +79,7 @@ class Examined(grain.MapDataset):
             visit.fault = cause_of(error)
             raise SkippedError(visit.fault) from error
         watch[activity.STAGE] = CHECKING
-        if isinstance(record, Mapping):
+        if isinstance(record, dict):
             text = record.get("text", record.get("prompt"))
             visit.text_length = len(text) if isinstance(text, str) else 0
             if "audio_tokens" in record:
