@@ -23,8 +23,13 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
     weights, slots, drawn = _epoch(plan)
     used = np.minimum(drawn, slots)
 
-    # Repeats follow the mix of their bucket.
-    per_record = weights * ((slots if plan.may_repeat else used) / drawn)[:, None]
+    # Repeats follow the mix of the bucket that gives them.
+    given = (slots if plan.may_repeat else used).copy()
+    for i, bucket in enumerate(plan.buckets):
+        if (lender := plan.lenders.get(bucket.shape)) is not None:
+            given[lender] += given[i] - used[i]
+            given[i] = used[i]
+    per_record = weights * (given / drawn)[:, None]
     own_rows, own_frames = (counts * per_record).sum(axis=0), (totals[0] * per_record).sum(axis=0)
     sources = [
         {

@@ -19,7 +19,7 @@ from input_pipeline.plan.shuffling import hash_each, hash_of, interleave, permut
 from input_pipeline.plan.streams import Draw, Streams
 from input_pipeline.records import Array
 
-_BUCKETS, _RUNS, _STREAMS, _VISITS, _SPARES, _SHARDS = range(6)
+_BUCKETS, _RUNS, _STREAMS, _VISITS, _SPARES, _SHARDS, _LOANS = range(7)
 _RUN = 8
 _NUM_SPARES = 24
 
@@ -48,6 +48,11 @@ class Bucket:
         if self.lanes == 1:
             return slots
         return run_positions(slots, self.shape.rows, self.lanes, draw.total)
+
+    def lend(self, epoch: int, hashes: Array) -> Array:
+        """Returns one of the epoch's records for each hash."""
+        draw = self.draw(epoch)
+        return np.asarray(self.members[self.streams.members(draw, hashes % draw.total)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +97,8 @@ class Plan:
             lanes = math.gcd(rows, order.lanes) if order and sharded and shuffle else 1
             shape = Shape(rows, frames, tokens)
             self.buckets.append(Bucket(shape, batches, members[i], streams, lanes))
+        self.lenders = _lenders(self.buckets) if self.may_repeat else {}
+        """By the shape of a bucket that tiny weights leave nearly empty, the one that fills it."""
         self._starts = np.cumsum([0, *(bucket.batches for bucket in self.buckets)])
         self.steps_per_epoch = int(self._starts[-1])
         self.num_steps = self.steps_per_epoch * num_epochs or sys.maxsize
@@ -146,6 +153,9 @@ class Plan:
             valid &= drawn & (not draw.borrowed)
         members = bucket.streams.members(draw, bucket.positions(draw, slots))
         numbers = bucket.members[members].astype(np.int64)
+        if (lender := self.lenders.get(bucket.shape)) is not None:
+            lent, key = ~drawn | draw.borrowed, hash_of(self._seed, _LOANS, step)
+            numbers[lent] = self.buckets[lender].lend(epoch, hash_each(key, rows[lent]))
         visits = hash_each(hash_of(self._seed, _VISITS, step), wanted)
         return Rows(bucket.shape, numbers, valid, slots, visits)
 
@@ -164,6 +174,20 @@ class Plan:
         for members in (bucket.members, self.grouping["members"]):
             for number in members[_sample(len(members), key)].tolist():
                 yield number, members is bucket.members
+
+
+def _lenders(buckets: Sequence[Bucket]) -> dict[Shape, int]:
+    """Pairs each sparse bucket with the longest other whose records fit it, if there is one.
+
+    Filled with its own records, it would give their source far more than its weight.
+    """
+    full = [(i, b.shape) for i, b in enumerate(buckets) if b.batches and not b.streams.is_sparse]
+    lenders = {}
+    for own in (bucket.shape for bucket in buckets if bucket.batches and bucket.streams.is_sparse):
+        fits = [(s[1:], i) for i, s in full if s.frames <= own.frames and s.tokens <= own.tokens]
+        if fits:
+            lenders[own] = max(fits)[1]
+    return lenders
 
 
 def _sharded(

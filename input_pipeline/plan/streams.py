@@ -68,6 +68,8 @@ class Streams:
         self._latest: Draw | None = None
         self.room = sum(map(math.ceil, self._means))
         """The most records that any epoch draws."""
+        self.is_sparse = sum(self._means) < 1
+        """Whether a mean epoch draws less than one record."""
 
     def draw(self, epoch: int, slots: int) -> Draw:
         """Returns an epoch's draw. If that would be nothing, `slots` records are borrowed."""
