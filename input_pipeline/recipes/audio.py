@@ -9,16 +9,18 @@ import numpy as np
 
 from input_pipeline.batching.parts import Part
 from input_pipeline.config.augment import AugmentConfig
-from input_pipeline.config.common import Config
+from input_pipeline.config.common import Config, SourceConfig
 from input_pipeline.errors import ConfigError
 from input_pipeline.formats import audio
 from input_pipeline.recipes.recipe import Opened
 from input_pipeline.records import Array, Record
-from input_pipeline.sources import read_audio
+from input_pipeline.sources import columns, embedded, layouts
 from input_pipeline.sources.audio import TOLERANCE_SECONDS, AudioCorpus
 from input_pipeline.sources.custom import Custom
 from input_pipeline.sources.index import Column
+from input_pipeline.sources.noise import Stretches
 from input_pipeline.sources.source import Source, View
+from input_pipeline.storage.files import Files
 from input_pipeline.transforms import augment
 from input_pipeline.transforms.log_mel import PRESETS
 
@@ -102,7 +104,8 @@ def waveform_transforms(config: Config, settings: AugmentConfig, sample_rate: in
     """Returns the augmentations of `waveform` that are switched on."""
     transforms: list[Any] = [augment.ChangeSpeed()] if settings.speeds else []
     if settings.noise:
-        noise = read_audio(settings.noise, sample_rate=sample_rate, split="", cache=config.cache)
+        source = layouts.open_source(SourceConfig(path=settings.noise), "", Files(config.cache))
+        noise = Stretches(embedded.files_of(source, columns.AUDIO, "audio"), sample_rate)
         transforms.append(
             augment.AddNoise(
                 noise=noise,

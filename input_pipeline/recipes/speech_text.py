@@ -136,15 +136,16 @@ def _tokens(config: SpeechTextConfig, counted: _Counted) -> _Form:
     settings, listed = audio.augmentation(config, config.augment), config.audio == Audio.PATHS
     audio.refuse_augmentation(settings, f"config.audio={config.audio}", waveforms=True, masks=True)
     parts, cached = [], {}
+    any_tokens = any(own.config.token_cache.root or _holds_tokens(own) for own, _ in counted)
     for own, tokens in counted:
         if isinstance(own.source, Custom) and listed:
             parts.append(own.part(own.source, own.source.constant(1), tokens))
-        elif isinstance(own.source, Custom) or own.column == _AUDIO_TOKENS:
+        elif _holds_tokens(own):
             parts.append(own.part(*own.tensors(_AUDIO_TOKENS, time_axis=-1), tokens))
         else:
-            cache = own.config.token_cache if own.config.token_cache.root else config.token_cache
-            required = not listed or cache.required or own.config.token_cache.required
-            if required and not cache.root:
+            cache = token_cache.settings_for(own.config.token_cache, config.token_cache)
+            required = not listed or cache.required
+            if not cache.root and (cache.required or not (listed or any_tokens)):
                 raise ConfigError(
                     f"Source {own.name} needs cached tokens, but has no folder of them. "
                     "Set config.token_cache.root."
@@ -165,6 +166,10 @@ def _tokens(config: SpeechTextConfig, counted: _Counted) -> _Form:
         {_AUDIO_TOKENS: Field(np.int32, (*codebooks, frames_axis), lengths="audio_token_lens")},
         {"num_codebooks": (*codebooks, 1)[0]},
     )
+
+
+def _holds_tokens(own: Opened) -> bool:
+    return isinstance(own.source, Custom) or own.column == _AUDIO_TOKENS
 
 
 def _flattened(record: Record) -> Record:

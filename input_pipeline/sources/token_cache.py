@@ -1,6 +1,7 @@
 """Audio tokens that a trainer saved earlier, under the SHA-1 of each audio file's path."""
 
 import concurrent.futures
+import dataclasses
 import hashlib
 import logging
 import os
@@ -21,24 +22,38 @@ from input_pipeline.storage.remote import is_remote
 _logger = logging.getLogger(__name__)
 
 _SAMPLED = 500
+_WATCHED = 64
 _THREADS = 16
 
 
+def settings_for(own: TokenCacheConfig, shared: TokenCacheConfig) -> TokenCacheConfig:
+    """Returns a source's settings, with the config's in place of those that it leaves unset."""
+    moved = own if own.old_prefix or own.new_prefix else shared
+    return dataclasses.replace(
+        moved, root=own.root or shared.root, required=own.required or shared.required
+    )
+
+
+class Keys:
+    """Gives the path that a file had when it was encoded, with `~` and links resolved."""
+
+    def __init__(self, config: TokenCacheConfig) -> None:
+        self.old = os.path.expanduser(config.old_prefix).rstrip("/")
+        self.new = config.new_prefix and _resolved(config.new_prefix).rstrip("/")
+
+    def __call__(self, path: str) -> str:
+        path = _resolved(path)
+        moved = (self.old or self.new) and path.startswith(f"{self.new}/")
+        return self.old + path[len(self.new) :] if moved else path
+
+
 class TokenCache:
-    """`<root>/ab/cd/abcd....pt` for the digest of a path, with `~` and links resolved."""
+    """`<root>/ab/cd/abcd....pt` for the digest of a file's key."""
 
     def __init__(self, config: TokenCacheConfig, files: Files) -> None:
-        self.root, self._files = absolute(config.root), files
-        self._old, self._new = config.old_prefix.rstrip("/"), config.new_prefix.rstrip("/")
-        self._new = self._new if is_remote(self._new) else self._new and _resolved(self._new)
+        self.root, self.key, self._files = absolute(config.root), Keys(config), files
         if files.stat(self.root) is None:
             raise DataError(f"{self.root}: no such folder of cached tokens. Check the path.")
-
-    def key(self, audio_path: str) -> str:
-        """Returns the text that is hashed: the path that the audio had when it was encoded."""
-        path = audio_path if is_remote(audio_path) else _resolved(audio_path)
-        moved = (self._old or self._new) and path.startswith(f"{self._new}/")
-        return self._old + path[len(self._new) :] if moved else path
 
     def path(self, audio_path: str) -> str:
         """Returns where the tokens of an audio file would be."""
@@ -56,18 +71,23 @@ class TokenCache:
         return as_tokens(tensor_file.load_array(self._files.read(path), path))
 
     def version(self) -> str:
-        """Returns a hash that changes when tokens are added or removed."""
+        """Returns a hash that changes when tokens are added, removed, or all written anew."""
         if is_remote(self.root):
             entries = self._files.entries(self.root, recursive=True)
         else:  # A folder's time changes with its list of files.
             folders = [entry.path for entry in self._files.entries(self.root) if entry.is_folder]
             with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
                 entries = [own for inner in pool.map(self._files.entries, folders) for own in inner]
-        return digest(self._old, self._new, [(entry.path, entry.version) for entry in entries])
+            # But not when they are overwritten, as by another codec, so some files are watched.
+            watched = [
+                entry for entry in entries[:: len(entries) // _WATCHED + 1] if entry.is_folder
+            ]
+            entries += [own for entry in watched for own in self._files.entries(entry.path)]
+        return digest(self.key.old, self.key.new, [(own.path, own.version) for own in entries])
 
 
 def _resolved(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+    return path if is_remote(path) else os.path.realpath(os.path.expanduser(path))
 
 
 def as_tokens(value: Any) -> Array:
@@ -102,16 +122,27 @@ def report_hits(sources: Mapping[str, tuple[Cached, Column | None]]) -> None:
     Args:
         sources: By name, each with its token lengths if those are known. If not, it is sampled.
     """
-    hits, nonempty = 0, [source for source, _ in sources.values() if len(source)]
+    sources = {printable(name): own for name, own in sources.items() if len(own[0])}
+    misses = {}
     for name, (source, lengths) in sources.items():
         rows = range(0, len(source), 1 if lengths else len(source) // _SAMPLED + 1)
         own = np.count_nonzero(lengths.values) if lengths else sum(map(source.has_tokens, rows))
-        hits += int(own)
         which = "records" if len(rows) == len(source) else "sampled records"
-        share = f"{own / max(len(rows), 1):.1%} of {len(rows):,} {which}"
-        _logger.info("Source %s: %s have cached tokens.", printable(name), share)
-    if nonempty and not hits and not any(s.has_tokens(i) for s in nonempty for i in range(len(s))):
-        raise DataError(
-            f"No record has cached tokens. {printable(nonempty[0].tried(0))} If the audio moved "
-            "since it was encoded, set token_cache.old_prefix and token_cache.new_prefix."
-        )
+        share = f"{own / len(rows):.1%} of {len(rows):,} {which}"
+        _logger.info("Source %s: %s have cached tokens.", name, share)
+        if not own:
+            misses[name] = source
+    if misses and len(misses) == len(sources):
+        # A sample may have missed the few that there are.
+        if not any(any(map(own.has_tokens, range(len(own)))) for own in misses.values()):
+            raise DataError(f"No record has cached tokens. {_hint(next(iter(misses.values())))}")
+        return
+    for name, source in misses.items():
+        _logger.warning("Source %s: found no cached tokens. %s", name, _hint(source))
+
+
+def _hint(source: Cached) -> str:
+    return (
+        f"{printable(source.tried(0))} If the audio moved since it was encoded, set "
+        "token_cache.old_prefix and token_cache.new_prefix."
+    )
