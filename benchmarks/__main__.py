@@ -6,10 +6,13 @@ import pathlib
 import statistics
 import tempfile
 
-from benchmarks import harness, images, planning, robot, speech
+from benchmarks import audio, codec, harness, images, planning, robot, speech
 
 WORKLOADS = {
     "speech": speech.WORKLOAD,
+    "codec": codec.WORKLOAD,
+    "waveforms": audio.WAVEFORMS,
+    "fbank": audio.FBANK,
     "robot": robot.IN_ORDER,
     "robot_shuffled": robot.SHUFFLED,
     "robot_cold_s3": robot.COLD,
@@ -17,7 +20,11 @@ WORKLOADS = {
     "web_images": images.WEB,
     "planning": planning.WORKLOAD,
 }
-REPORTS = {"padding": planning.report_padding, "resume": speech.report_resume}
+REPORTS = {
+    "padding": planning.report_padding,
+    "codec_padding": codec.report_padding,
+    "resume": speech.report_resume,
+}
 
 
 def main():

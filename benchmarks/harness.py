@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -41,6 +43,29 @@ def rate(amounts: Iterable[float]) -> float:
     """Consumes a whole run, its start included, and returns the amount a second."""
     started = time.perf_counter()
     return sum(amounts) / (time.perf_counter() - started)
+
+
+def device_rate(pipeline, field: str, unit: int = 1) -> float:
+    """Streams a whole run to a JAX device, and counts the valid rows' `field` in `unit`s."""
+    import jax
+
+    jax.device_put(pipeline.dataset()[0][field])  # Loads the compiled kernels and the backend.
+
+    def amounts():
+        for batch in map(jax.block_until_ready, pipeline.to_jax()):
+            yield int(np.asarray(batch[field])[np.asarray(batch["valid"])].sum()) / unit
+
+    return rate(amounts())
+
+
+def threaded_rate(work: Callable[[Sequence], float], items: Sequence) -> float:
+    """Gives each core a share of `items`, and returns the amount that `work` does a second."""
+
+    def amounts():
+        with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+            yield from pool.map(work, [items[core::CORES] for core in range(CORES)])
+
+    return rate(amounts())
 
 
 def in_process(function, *arguments):
