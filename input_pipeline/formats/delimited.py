@@ -20,7 +20,7 @@ _NAMES_A_FILE = re.compile(r'(^|[\t,;|])\s*"?(https?://|[^\t,;|"]*\w\.\w{2,11}"?
 
 
 def records(
-    file: BinaryIO, name: str, is_header: Callable[[list[str]], bool], *, quoting: bool = True
+    file: BinaryIO, name: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each row by column name, with the number of the line on which it begins.
 
@@ -28,7 +28,6 @@ def records(
         file: Has tabs, commas, semicolons or pipe signs between its fields.
         name: The file's, for messages.
         is_header: Finds the header below any titles. If no line passes, the first is the header.
-        quoting: False for a corpus in which a quote is known to be only text.
     """
     lines = text.lines(file, name)
     head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
@@ -40,12 +39,15 @@ def records(
     folded = [own.lower() for own in names if own]
     if twice := next((own for own in folded if folded.count(own) > 1), None):
         raise DataError(f"{name}:{number}: two columns are named {twice!r:.40}. Rename one.")
-    rows = _Rows(itertools.chain(head[at + 1 :], lines), header, delimiter, quoting)
+    rows = _Rows(itertools.chain(head[at + 1 :], lines), header, delimiter)
     needed = max((index + 1 for index, own in enumerate(names) if own), default=0)
+    widest = 0
     for number, fields in rows:
         if not any(map(str.strip, fields)) or fields == names:  # Joined files repeat the header.
             continue
-        if len(fields) < needed or any(fields[len(names) :]):
+        # Every row may end in a spare delimiter, but in one row alone it has shifted the fields.
+        widest = widest or max(len(fields), len(names))
+        if not needed <= len(fields) <= widest or any(fields[len(names) :]):
             remedy = "Was the file written in full?"
             if len(fields) > needed:
                 remedy = f"Put a text that holds {delimiter!r} in double quotes."
@@ -68,10 +70,8 @@ def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tu
 
 
 class _Rows:
-    def __init__(
-        self, lines: Iterator[tuple[int, str]], header: str, delimiter: str, quoting: bool
-    ) -> None:
-        self._lines, self._delimiter, self._quoting = lines, delimiter, quoting
+    def __init__(self, lines: Iterator[tuple[int, str]], header: str, delimiter: str) -> None:
+        self._lines, self._delimiter = lines, delimiter
         self._ahead: list[tuple[int, str]] = []
         self._width = header.count(delimiter) + 1
         self._padded = header.count(f"{delimiter} ") == self._width - 1 > 0
@@ -83,7 +83,7 @@ class _Rows:
             fields = line.split(self._delimiter)
             if self._padded:
                 fields = [field.removeprefix(" ") for field in fields]
-            if self._quoting and '"' in line:
+            if '"' in line:
                 fields = self._unquoted(number, line, fields)
             yield number, fields
 
@@ -96,10 +96,12 @@ class _Rows:
         parsed = self._parsed(line)
         if parsed is None and line.count('"') % 2:
             return self._continued(number, line, whole) or plain
-        if parsed is None or self._is_csv or not whole or len(parsed) != len(plain):
-            return parsed or plain
+        if parsed and (self._is_csv or not whole):
+            return parsed
+        if not parsed or len(parsed) != len(plain):
+            return plain
         # A TSV writer quotes only a field that needs it, so `"Hello"` there is a quotation.
-        return [new if '""' in old else old for new, old in zip(parsed, plain, strict=True)]
+        return [new if '""' in old[1:-1] else old for new, old in zip(parsed, plain, strict=True)]
 
     def _continued(self, number: int, line: str, whole: bool) -> list[str] | None:
         """Returns the fields of a record whose quoted text spans lines, if this is one."""

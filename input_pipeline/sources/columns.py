@@ -27,8 +27,13 @@ FRAMES = ("emb_frames", "frames")
 
 def first_of(names: Iterable[str], candidates: Sequence[str]) -> str:
     """Returns the one of `names` that is the first candidate in any letter case, or ""."""
-    folded = {name.strip().lower(): name for name in names}
-    return next((folded[key] for key in candidates if key in folded), "")
+    found = {folded(name): name for name in names}
+    return next((found[key] for key in map(folded, candidates) if key in found), "")
+
+
+def folded(name: str) -> str:
+    """Returns the form in which "File Name" and "file_name" are equal."""
+    return name.strip().lower().replace(" ", "_")
 
 
 def file_column(table: Table, candidates: Sequence[str], kind: str = "") -> str:

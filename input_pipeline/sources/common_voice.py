@@ -2,11 +2,12 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats import delimited
-from input_pipeline.sources import columns, corpus_splits
+from input_pipeline.sources import columns, corpus_splits, manifest_rows
 from input_pipeline.sources.entry import Entry
 from input_pipeline.sources.listing import Listing, Locator, Row
 from input_pipeline.sources.source import Layout, Place
@@ -23,27 +24,29 @@ def _entries(place: Place, path: str, key: str) -> Iterator[Entry]:
         return bool(columns.first_of(names, [key]))
 
     with place.files.open(path) as file:
-        for line, values in delimited.records(file, path, is_header, quoting=False):
+        for line, values in delimited.records(file, path, is_header):
             yield Entry(values, path, line)
 
 
 def _rows(place: Place, folder: str, tables: dict[str, str], durations: list[str]) -> Iterator[Row]:
     seconds = {
-        entry.text("clip"): entry.number("duration[ms]", default=0) / 1000
+        entry.text("clip"): entry.count("duration[ms]") / 1000
         for path in durations
         for entry in _entries(place, path, "clip")
+        if entry.text("duration[ms]").strip().lower() not in manifest_rows.UNKNOWN
     }
     clips = Locator(f"{folder}/clips/", place.config.root, beside=True)
     for split, path in tables.items():
         for entry in _entries(place, path, "path"):
-            name = entry.text("path").strip()
+            if not (name := entry.text("path").strip()):
+                raise entry.error('"path" is empty. Give the name of a clip, or remove the line.')
             name += "" if "." in name else ".mp3"
             yield Row(
                 split,
                 name.rpartition(".")[0],
                 clips(name, entry),
                 entry.text(place.config.text_key or "sentence"),
-                entry.text("locale", default="") or os.path.basename(folder),
+                entry.text("locale", default="").strip() or os.path.basename(folder),
                 entry.text("client_id", default=""),
                 seconds.get(name) or math.nan,
             )
@@ -59,7 +62,7 @@ def _is_locale(place: Place, folder: str) -> bool:
 def _is_table(place: Place, path: str) -> bool:
     with place.files.open(path, 4096) as file:
         head = file.read(4096).lower().replace(b"\0", b"")  # UTF-16 has a zero in each letter.
-    return all(name in head for name in (b"client_id", b"path", b"sentence"))
+    return b"path" in head and re.search(rb"client[_ ]id", head) is not None
 
 
 def _locale(place: Place) -> str:

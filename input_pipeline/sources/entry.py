@@ -1,13 +1,20 @@
 """One record of a manifest, read leniently and refused clearly."""
 
+import functools
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from input_pipeline.errors import DataError
+from input_pipeline.sources import columns
 
 _MAX_COUNT = 2**53
+_DECIMAL_COMMA = re.compile(r"\s*\d+,(\d{1,2}|\d{4,})\s*")
+"""With three digits after it, a comma may as well mark thousands."""
+
+_spelling = functools.lru_cache(256)(columns.first_of)
 
 
 class Entry:
@@ -50,6 +57,8 @@ class Entry:
         value = self._find(keys, default)
         if default is not None and (value is default or value in (None, "")):
             return default
+        if type(value) is str and _DECIMAL_COMMA.fullmatch(value):
+            value = value.replace(",", ".")
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
@@ -79,10 +88,8 @@ class Entry:
         for key in keys:
             if key in self.values:
                 return self.values[key]
-        folded = {name.strip().lower(): value for name, value in self.values.items()}
-        for key in keys:
-            if key.lower() in folded:
-                return folded[key.lower()]
+        if name := _spelling(tuple(self.values), keys):
+            return self.values[name]
         if default is None:
             wanted = " or ".join(f'"{key}"' for key in keys)
             raise self.error(

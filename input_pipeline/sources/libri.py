@@ -60,7 +60,7 @@ def _inputs(corpus: _Corpus, place: Place, folder: str) -> list[Entry]:
 
 
 def _rows(corpus: _Corpus, place: Place, inputs: dict[str, list[Entry]]) -> Iterator[Row]:
-    left_out = 0
+    left_out = []
     for split, entries in inputs.items():
         for path in (entry.path for entry in entries if entry.path.endswith(corpus.suffix)):
             folder = os.path.dirname(path)
@@ -68,12 +68,13 @@ def _rows(corpus: _Corpus, place: Place, inputs: dict[str, list[Entry]]) -> Iter
             kinds = {stem: kind for stem, _, kind in parts if kind.lower() in columns.AUDIO}
             for name, words in _lines(corpus, place, path):
                 if corpus.is_tts and name not in kinds:  # As published, it lists such ids.
-                    left_out += 1
+                    left_out.append(name)
                     continue
                 audio = f"{folder}/{name}.{kinds.get(name, 'flac')}"
                 yield Row(split, name, audio, words, "en", name.partition(corpus.separator)[0])
     if left_out:
-        _logger.info("%s: left out %d transcripts that have no audio.", place.path, left_out)
+        count, first = len(left_out), left_out[0]
+        _logger.warning("%s: left out %d ids with no audio, such as %r.", place.path, count, first)
 
 
 def _lines(corpus: _Corpus, place: Place, path: str) -> Iterator[tuple[str, str]]:

@@ -42,6 +42,8 @@ def _rows(place: Place, metadata: str) -> Iterator[Row]:
                     "Mend the line."
                 )
             path = os.path.join(place.path, "wavs", f"{name}.wav")
+            if not any(texts) and place.files.stat(path) is None:  # A title, or Excel's "sep=|".
+                continue
             yield Row("", name, path, texts[-1] or texts[0], lang="en", spk="ljspeech")
 
 

@@ -1,16 +1,13 @@
 """Manifests: JSON lines, JSON lists, CSV and TSV that list files or links, with their texts."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 
-from input_pipeline.errors import ConfigError, DataError, printable
+from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.sources import columns, corpus_splits, manifest_rows, splits
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
-
-_logger = logging.getLogger(__name__)
 
 _TABLE = re.compile(r"(.+)\.(jsonl|ndjson|json|csv|tsv)(\.gz)?", re.IGNORECASE)
 _USUAL = ("manifest", "metadata", "captions")
@@ -45,17 +42,8 @@ class Manifest(Listing):
         super().__init__(place, wanted, rows, [os.getcwd(), candidates], found.values())
 
     def of_kind(self, candidates: Sequence[str]) -> Listing:
-        config = self._place.config
-        texts = (*columns.TEXT, "text_filepath")
-        if self._names and not config.text_key and not columns.first_of(self._names, texts):
-            _logger.warning(
-                "%s has no column of texts, so they are empty. Set the source's text_key to one "
-                "of: %s.",
-                printable(self.path),
-                printable(", ".join(self._names[:40])),
-            )
         wanted = columns.first_of(self._names, candidates)
-        if config.file_key or wanted in ("", self._column):
+        if self._place.config.file_key or wanted in ("", self._column):
             return self
         return Manifest(self._place, candidates)
 
@@ -67,7 +55,7 @@ def _stem(name: str) -> str:
 
 def has_header(place: Place, path: str, if_broken: bool = False) -> bool:
     """Whether a file's first record has a column of files."""
-    names, own = manifest_rows.readable_names(place, path), place.config.file_key.lower()
+    names, own = manifest_rows.readable_names(place, path), place.config.file_key
     if names is None:
         return if_broken
     return bool(columns.first_of(names, [own] if own else manifest_rows.FILE_COLUMNS))

@@ -3,22 +3,27 @@
 import contextlib
 import functools
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from input_pipeline.config.common import SourceConfig
-from input_pipeline.errors import DataError, StorageError
+from input_pipeline.errors import DataError, StorageError, printable
 from input_pipeline.formats import delimited, json_list, text
 from input_pipeline.sources import columns
 from input_pipeline.sources.entry import Entry, with_splits
 from input_pipeline.sources.listing import Locator, Row, is_link
 from input_pipeline.sources.source import Place
 
+_logger = logging.getLogger(__name__)
+
 FILE_COLUMNS = (*columns.AUDIO, *columns.CODEC, *columns.IMAGE, *columns.ANY_FILE, *columns.LINK)
 
-_UNKNOWN = {"", "na", "n/a", "nan", "null", "none"}
+UNKNOWN = {"", "na", "n/a", "nan", "null", "none"}
+"""How tables spell a number that is not known, in lower case."""
+
 _PEEK_BYTES = 1 << 18
 
 
@@ -26,6 +31,8 @@ class _Keys(NamedTuple):
     """What a record calls each thing, or "" if it lacks it."""
 
     file: str
+    column: str
+    """The `file` key, folded."""
     text: str
     text_file: str
     id: str
@@ -39,7 +46,7 @@ class _Keys(NamedTuple):
 def entries(place: Place, path: str, buffer_bytes: int = 4 << 20) -> Iterator[Entry]:
     """Yields the records of a manifest, whose name tells a table from JSON."""
     files, own = place.files, place.config.file_key
-    names = (own.lower(),) if own else FILE_COLUMNS
+    names = (own,) if own else FILE_COLUMNS
     with files.open(path, buffer_bytes) as file:
         records: Iterator[tuple[int, dict[str, Any]]]
         with files.open(path, _PEEK_BYTES) as start:
@@ -83,7 +90,7 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
     config = place.config
     below, anywhere = Locator(path, config.root, beside=True), Locator(path, config.root)
     keys_of = functools.lru_cache(256)(functools.partial(_keys, config, candidates))
-    records = entries(place, path)
+    records, without_text = entries(place, path), 0
     for own, entry in ((split, e) for e in records) if split else with_splits(records):
         values = entry.values
         keys = keys_of(tuple(values))
@@ -93,7 +100,7 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
                 f'the record has no "{wanted}", only {list(values)!r:.200}. Add it, or set the '
                 f"source's {'text_key' if keys.file else 'file_key'} to one of those."
             )
-        file, column = _file(entry, keys.file), keys.file.strip().lower()
+        file, column = _file(entry, keys.file), keys.column
         if link := column in columns.LINK:
             name = file
         else:
@@ -108,6 +115,7 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
             transcript = text_in(place, anywhere(_file(entry, keys.text_file), entry))
         else:
             transcript = _text(entry, keys.text)
+            without_text += not keys.text
         yield Row(
             own,
             _text(entry, keys.id) or name,
@@ -121,6 +129,13 @@ def rows(place: Place, path: str, split: str, candidates: Sequence[str]) -> Iter
             _number(entry, keys.frames),
             link,
         )
+    if without_text:
+        _logger.warning(
+            "%s: %d records have no column of texts, so theirs are empty. If it has an unusual "
+            "name, set the source's text_key.",
+            printable(path),
+            without_text,
+        )
 
 
 def text_in(place: Place, path: str) -> str:
@@ -132,11 +147,13 @@ def text_in(place: Place, path: str) -> str:
 def _keys(config: SourceConfig, candidates: Sequence[str], names: tuple[str, ...]) -> _Keys:
     def find(*wanted: str, given: str = "") -> str:
         if given:
-            return given if given in names else columns.first_of(names, [given.lower()])
-        return columns.first_of(names, wanted) if any(names) else ""
+            return given if given in names else columns.first_of(names, [given])
+        return columns.first_of(names, wanted)
 
+    file = find(*candidates, given=config.file_key)
     return _Keys(
-        file=find(*candidates, given=config.file_key),
+        file=file,
+        column=columns.folded(file),
         text=find(*columns.TEXT, given=config.text_key),
         text_file="" if config.text_key or find("text") else find("text_filepath"),
         id=find(*columns.ID),
@@ -176,4 +193,4 @@ def _number(entry: Entry, key: str) -> float:
     value = entry.values[key]
     if type(value) in (float, int) and 0 <= value < 2**31:
         return float(value)
-    return math.nan if str(value).strip().lower() in _UNKNOWN else entry.number(key)
+    return math.nan if str(value).strip().lower() in UNKNOWN else entry.number(key)
