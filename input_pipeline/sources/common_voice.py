@@ -93,7 +93,9 @@ def _open(place: Place) -> Listing:
                 f"{folder}: found no train.tsv or validated.tsv. Give the folder of one locale."
             )
         usual = [split for split in known if split in _MAIN] or known[:1]
-        place = corpus_splits.narrowed(place, usual)
+        place = corpus_splits.narrowed(
+            place, known if set(place.split.split("+")) & set(known) else usual
+        )
         chosen = [split for split in known if place.wants(split)] if place.split else usual
         tables = {split: f"{folder}/{split}.tsv" for split in chosen}
     inputs = [*tables.values(), *durations]

@@ -1,14 +1,14 @@
-"""Which of a corpus's own splits, such as "train-clean-100" or "dev", a config's split means."""
+"""The splits of a corpus that keeps each in a folder or a file of its own."""
 
 import dataclasses
+import logging
 import os
-import re
 from collections.abc import Iterable
 
 from input_pipeline.sources import splits
 from input_pipeline.sources.source import Place
 
-_SAME = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
+_logger = logging.getLogger(__name__)
 
 
 def folders(place: Place) -> dict[str, str]:
@@ -22,26 +22,15 @@ def folders(place: Place) -> dict[str, str]:
 
 
 def narrowed(place: Place, available: Iterable[str]) -> Place:
-    """Returns `place` with its split spelled in the `available` names.
+    """Returns `place` with its split spelled in the `available` names, as `splits.chosen` has it.
 
-    "train" is every "train-...", and "validation" is also "dev". A corpus of which only one split
-    is there serves as the training data, unless the source itself names a split.
+    If only one split is there, it serves as the training data, unless the source names a split.
     """
-    known = [name for name in dict.fromkeys(available) if name]
-    if not known or not place.split:
+    known = sorted(set(available) - {""})
+    if not (known and place.split):
         return place
-    meant = [name for asked in place.split.split("+") for name in _meant(asked, known) or [asked]]
-    if len(known) == 1 and place.split == "train" and not place.config.split:
-        meant = known
-    return dataclasses.replace(place, split="+".join(meant))
-
-
-def _meant(asked: str, known: list[str]) -> list[str]:
-    if asked in known:
-        return [asked]
-    words = _words(asked)
-    return [name for name in known if _words(name)[: len(words)] == words]
-
-
-def _words(name: str) -> list[str]:
-    return [_SAME.get(word, word) for word in re.split(r"[-_.]", name.lower())]
+    meant = splits.chosen(place.split, known, place.path) - {""}
+    if not meant and len(known) == 1 and place.split == "train" and not place.config.split:
+        _logger.info("%s has only the split %r, so that is used.", place.path, known[0])
+        meant = set(known)
+    return dataclasses.replace(place, split="+".join(sorted(meant)) or place.split)

@@ -1,5 +1,6 @@
 """Manifests: JSON lines, JSON lists, CSV and TSV that list files or links, with their texts."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,13 @@ class Manifest(Listing):
             for path in wanted:
                 yield from manifest_rows.rows(place, path, found[path], candidates)
 
-        super().__init__(place, wanted, rows, [os.getcwd(), candidates], found.values())
+        settings = [os.getcwd(), candidates]
+        super().__init__(place, wanted, rows, settings, found.values())
+        # The names in a column of splits are known only now: "validation" may be "dev" there.
+        meant = splits.chosen(place.split, self.splits, place.path)
+        if not all(map(place.wants, meant)):
+            place = dataclasses.replace(place, split="+".join(sorted(meant - {""})))
+            super().__init__(place, wanted, rows, settings)
 
     def of_kind(self, candidates: Sequence[str]) -> Listing:
         wanted = columns.first_of(self._names, candidates)
