@@ -41,6 +41,8 @@ class Sidecars(Listing):
         ]
         first = _paths(place, *groups[0][1:]) if groups else []
         found = {_kind(path) for path, text in _paired(first) if text} or {*map(_kind, first)}
+        if groups and not any(found) and groups[0][1] == place.path:
+            raise DataError(f"{place.path} holds no audio, images or tensors. Check the path.")
         self._kind = kind or next((own for own in _KINDS if own in found), "images")
 
         def rows() -> Iterator[Row]:
