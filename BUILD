@@ -21,6 +21,7 @@ CORE = [
     "@pypi//platformdirs",
     "@pypi//protobuf",
     "@pypi//pyarrow",
+    "@pypi//pyyaml",
     "@pypi//rich",
     "@pypi//scipy",
     "@pypi//simplejpeg",

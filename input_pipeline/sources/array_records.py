@@ -58,6 +58,11 @@ class ArrayRecords(Table):
         self, shard: int, row: int, wanted: Sequence[str] | None
     ) -> dict[str, list[bytes] | Array]:
         """Returns a record's features as `tf_example.parse` does."""
+        where = f"{self.shards[shard].path}, record {row}"
+        return tf_example.parse(self.record(shard, row), wanted, where)
+
+    def record(self, shard: int, row: int) -> bytes:
+        """Returns a record as it was written."""
         own = self.shards[shard]
         open_ = functools.partial(_reader, name=own.path)
         try:
@@ -70,12 +75,13 @@ class ArrayRecords(Table):
                 f"{own.path} holds {reader.num_records():,} records, but is listed with "
                 f"{own.records:,}. Copy the dataset again, together with its description."
             )
-        where = f"{own.path}, record {row}"
         try:
-            (data,) = reader.read([row])
+            data: bytes = reader.read([row])[0]
         except RuntimeError as error:
-            raise DataError(f"{where} is damaged ({_brief(error)}). Copy the file again.") from None
-        return tf_example.parse(data, wanted, where)
+            raise DataError(
+                f"{own.path}, record {row} is damaged ({_brief(error)}). Copy the file again."
+            ) from None
+        return data
 
     def _first_features(self) -> Mapping[str, Any]:
         tries = min(len(self), _TRIED_RECORDS)

@@ -1,13 +1,12 @@
 """Arrow IPC streams and files, such as those that Hugging Face's `save_to_disk` writes."""
 
 import functools
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from input_pipeline.errors import DataError
-from input_pipeline.formats import arrow_ipc, arrow_values, text
+from input_pipeline.formats import arrow_ipc, arrow_values
 from input_pipeline.formats.containers import escapes
 from input_pipeline.sources import shard_files
 from input_pipeline.sources.columnar import Columnar, refusing
@@ -84,7 +83,7 @@ def _find(place: Place) -> list[ShardFile]:
 
 def _listed(files: Files, path: str, key: str) -> list[str]:
     try:
-        listed = text.json_value(io.BytesIO(files.read(path)), path)[key]
+        listed = shard_files.read_json(files, files.require(path))[key]
         names = [str(own if key == "splits" else own["filename"]) for own in listed]
         if outside := next(filter(escapes, names), None):
             raise DataError(f"{path}: {outside!r:.80} is refused, as it is not inside its folder.")

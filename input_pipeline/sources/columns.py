@@ -53,7 +53,8 @@ def text_column(table: Table) -> str:
     """Returns the column with each record's text, or "" if there is none."""
     given = table.config.text_key
     if not given:
-        return label_column(table, TEXT)
+        nested = {name.rpartition("/")[2]: name for name in table.columns()}  # As "captions/text".
+        return label_column(table, TEXT) or nested.get(first_of(nested, TEXT), "")
     return require(table, label_column(table, [given.lower()], given) or given, "text_key")
 
 

@@ -14,6 +14,7 @@ from input_pipeline.sources import (
     common_voice,
     corpus_splits,
     gigaspeech,
+    hub,
     kaldi,
     lhotse,
     libri,
@@ -24,6 +25,7 @@ from input_pipeline.sources import (
     parquet,
     shard_files,
     sidecars,
+    tfds,
     webdataset,
 )
 from input_pipeline.sources.source import Layout, Place, Source
@@ -43,6 +45,8 @@ LAYOUTS = [
     kaldi.LAYOUT,
     lhotse.LAYOUT,
     sidecars.IMG2DATASET,
+    tfds.LAYOUT,
+    hub.LAYOUT,
     array_records.LAYOUT,
     webdataset.LAYOUT,
     arrow.LAYOUT,

@@ -19,9 +19,15 @@ _MOST_TABLES_TRIED = 16
 class Manifest(Listing):
     """The records of one manifest, or of one for each split."""
 
-    def __init__(self, place: Place, candidates: Sequence[str] = ()) -> None:
-        """Takes the files in the first there is of the columns `candidates`, or any usual one."""
-        self._place, found = place, _manifests(place)
+    def __init__(
+        self, place: Place, candidates: Sequence[str] = (), found: dict[str, str] | None = None
+    ) -> None:
+        """Takes the files in the first there is of the columns `candidates`, or any usual one.
+
+        `found` maps the manifests to their splits. By default they are those that `place` holds.
+        """
+        found = found or _manifests(place)
+        self._place, self._found = place, found
         if not found:
             raise DataError(f"{place.path}: found no manifest. Give the path of the file itself.")
         if len(found) > 1 and not any(found.values()):
@@ -52,7 +58,7 @@ class Manifest(Listing):
         wanted = columns.first_of(self._names, candidates)
         if self._place.config.file_key or wanted in ("", self._column):
             return self
-        return Manifest(self._place, candidates)
+        return Manifest(self._place, candidates, self._found)
 
 
 def _stem(name: str) -> str:

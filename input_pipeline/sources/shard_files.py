@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import functools
 import glob
+import io
 import itertools
 import logging
 import math
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from input_pipeline import progress
 from input_pipeline.errors import ConfigError, DataError, StorageError, printable
+from input_pipeline.formats import text
 from input_pipeline.formats.containers import Read
 from input_pipeline.sources import splits
 from input_pipeline.sources.source import READERS_VERSION, Place
@@ -134,7 +136,22 @@ def natural(path: str) -> list[Any]:
     return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"([0-9]{1,18})", path))]
 
 
-def glob_expression(pattern: str) -> re.Pattern[str]:
+def matching(files: Files, root: str, pattern: str) -> dict[str, Entry | None]:
+    """Returns the sorted names below `root` that match a glob, with entries if remote."""
+    found: dict[str, Entry | None]
+    if is_remote(root):
+        fixed = os.path.dirname(re.split(r"[*?[]", pattern)[0])
+        folder, rest = os.path.join(root, fixed).rstrip("/"), pattern[len(fixed) :].lstrip("/")
+        entries = _listing(files, folder, "/" in rest or "**" in rest)
+        names = {entry.path[len(root) + 1 :]: entry for entry in entries if not entry.is_folder}
+        found = {name: names[name] for name in filter(_expression(pattern).fullmatch, names)}
+    else:
+        paths = glob.glob(pattern, root_dir=root, recursive=True)
+        found = {name: None for name in paths if not os.path.isdir(os.path.join(root, name))}
+    return {name: found[name] for name in sorted(found, key=natural)}
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
     """Compiles a pattern of paths, in which only `**` crosses folders."""
     tokens = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -152,9 +169,14 @@ def glob_expression(pattern: str) -> re.Pattern[str]:
 
 
 @functools.lru_cache(64)
+def _listing(files: Files, folder: str, recursive: bool) -> list[Entry]:
+    return files.entries(folder, recursive=recursive)
+
+
+@functools.lru_cache(64)
 def remote_entries(files: Files, folder: str) -> dict[str, Entry]:
     """Lists a remote folder once, however many layouts look into it."""
-    return {os.path.basename(entry.path): entry for entry in files.entries(folder)}
+    return {os.path.basename(entry.path): entry for entry in _listing(files, folder, False)}
 
 
 def names_in(files: Files, folder: str) -> dict[str, bool]:
@@ -222,6 +244,11 @@ def survey(
     return results
 
 
+def read_json(files: Files, entry: Entry) -> Any:
+    """Returns the value in a file that describes a dataset. A remote one is kept in the cache."""
+    return text.json_value(io.BytesIO(files.stored(entry).read()), entry.path)
+
+
 def reader_of(file: BinaryIO) -> Read:
     """Returns a function that reads ranges of an open file, for one thread."""
 
@@ -260,14 +287,9 @@ def _expanded(pattern: str) -> Iterator[str]:
 
 
 def _globbed(files: Files, pattern: str) -> dict[str, Entry | None]:
-    if is_remote(pattern):
-        folder = os.path.dirname(re.split(r"[*?[]", pattern)[0])
-        below, matches = pattern[len(folder) + 1 :], glob_expression(pattern).fullmatch
-        entries = files.entries(folder, recursive="/" in below or "**" in below)
-        found: dict[str, Entry | None] = {e.path: e for e in entries if matches(e.path)}
-    else:
-        found = dict.fromkeys(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    return {path: found[path] for path in sorted(found, key=natural)}
+    folder = os.path.dirname(pattern.partition("*")[0].partition("[")[0])
+    found = matching(files, folder, pattern[len(folder) :].lstrip("/"))
+    return {os.path.join(folder, name): entry for name, entry in found.items()}
 
 
 def _walk(

@@ -1,7 +1,6 @@
 """How many samples each tar holds: as the dataset publishes it, or counted once and shared."""
 
 import concurrent.futures
-import io
 import json
 import logging
 import os
@@ -9,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from input_pipeline.errors import DataError, printable
-from input_pipeline.formats import text
 from input_pipeline.formats.containers import escapes
 from input_pipeline.sources import shard_files
 from input_pipeline.sources.shard_files import ShardFile
@@ -44,7 +42,7 @@ class Count(NamedTuple):
 
 def read_list(files: Files, entry: Entry) -> dict[str, Count]:
     """Maps tars' names to their counts, from any of the `LISTS`, told apart by what it holds."""
-    path, listed = entry.path, _json(files, entry)
+    path, listed = entry.path, shard_files.read_json(files, entry)
     try:
         if "shards" in listed and "version" in listed:
             if listed["version"] != FORMAT_VERSION:
@@ -149,7 +147,7 @@ def _from_statistics(place: Place, found: Sequence[ShardFile]) -> dict[str, Coun
         if entry is None:
             return None
         try:
-            return Count(_whole(_json(place.files, entry)["successes"]), entry.path)
+            return Count(_whole(shard_files.read_json(place.files, entry)["successes"]), entry.path)
         except (KeyError, TypeError, ValueError) as error:
             raise _unreadable(entry.path, error) from None
 
@@ -173,10 +171,6 @@ def _beside(files: Files, path: str) -> Entry | None:
         return files.stat(path)
     except RefusedError:  # The tars may be open to one who cannot look around.
         return None
-
-
-def _json(files: Files, entry: Entry) -> Any:
-    return text.json_value(io.BytesIO(files.stored(entry).read()), entry.path)
 
 
 def _whole(value: Any) -> int:

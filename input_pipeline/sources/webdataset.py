@@ -57,9 +57,13 @@ class WebDataset(Packed):
 
     def __init__(self, place: Place, found: Sequence[ShardFile] | None = None) -> None:
         """Reads no tar whose count is published. `found` is by default what `place` holds."""
+        # A card's splits, or a path that names one, come before those that `_info.json` states.
+        is_whole = (
+            found is None and place.names and not splits.is_split(os.path.basename(place.path))
+        )
         found = _find(place) if found is None else found
         known = tar_counts.published(place, found)
-        if place.names is not None and not splits.is_split(os.path.basename(place.path)):
+        if is_whole:
             stated = {path: count.split for path, count in known.items()}
             found = [file._replace(split=stated.get(file.path) or file.split) for file in found]
         count = functools.partial(_count, place.files)

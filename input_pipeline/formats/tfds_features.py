@@ -1,0 +1,150 @@
+"""Turns a TFDS dataset's Examples into values, as its `features.json` describes them."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from input_pipeline.errors import ConfigError, DataError, printable
+from input_pipeline.formats import pcm, tf_example
+from input_pipeline.records import Array, Record
+
+MAX_TENSOR_BYTES = 2**30
+"""The most that one zlib-encoded tensor may unpack to."""
+
+_KINDS = ("image", "audio", "text", "tensor", "classLabel")
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """A leaf of the tree of features.
+
+    Attributes:
+        kind: What `features.json` calls it, such as "tensor".
+        dtype: "string" for bytes, as of an encoded file.
+        shape: -1 where it varies.
+        depth: The number of sequences around it.
+        file_stem: How TFDS names its files, such as that of its labels.
+    """
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    encoding: str
+    depth: int
+    sample_rate: int
+    file_stem: str
+    labels: tuple[str, ...] = ()
+
+
+def parse(described: Any, name: str) -> dict[str, Feature]:
+    """Returns the leaves of a `features.json`, by their paths, as in "steps/action".
+
+    Sequences of sequences, and kinds of feature that no recipe could use, are left out.
+    """
+    try:
+        if "featuresDict" not in described:
+            raise ValueError("it has no featuresDict")
+        return {path: own for path, own in _leaves(described, (), 0) if own.depth < 2}
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DataError(
+            printable(f"{name} does not describe features as TFDS 4.9 does ({error}). ")
+            + "Prepare the dataset again with a recent TFDS."
+        ) from None
+
+
+def _leaves(node: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[str, Feature]]:
+    if "featuresDict" in node:
+        for key, child in node["featuresDict"].get("features", {}).items():
+            yield from _leaves(child, (*path, key), depth)
+    elif "sequence" in node:
+        yield from _leaves(node["sequence"]["feature"], path, depth + 1)
+    elif kind := next((kind for kind in _KINDS if kind in node), ""):
+        own = node[kind]
+        is_bytes = kind in ("image", "text") or own.get("lazyDecode")
+        dtype = "string" if is_bytes else own.get("dtype", "int64")
+        dtype = "string" if dtype in ("str", "object", "bytes") else dtype
+        shape = () if is_bytes else own.get("shape", {}).get("dimensions", ())
+        yield (
+            "/".join(path),
+            Feature(
+                kind=kind,
+                dtype=dtype,
+                shape=tuple(map(int, shape)),
+                encoding=own.get("encoding", "none").lower(),
+                depth=depth,
+                sample_rate=int(own.get("sampleRate", 0)),
+                file_stem="-".join(part.replace("/", ".") for part in path),
+            ),
+        )
+
+
+def values(
+    data: bytes, features: Mapping[str, Feature], columns: Sequence[str], where: str
+) -> Record:
+    """Returns some features of a serialized Example.
+
+    Images stay encoded, audio becomes a file's bytes, and a ClassLabel is its name where that is
+    known. A sequence is a list, or for numbers an array with one more axis.
+    """
+    keys = {name: _keys(name, features[name]) for name in columns if name in features}
+    found = tf_example.parse(data, {key for own in keys.values() for key in own}, where)
+    record: Record = dict.fromkeys(columns)
+    for name, own in keys.items():
+        try:
+            if own[0] in found:
+                record[name] = _value(features[name], *(found[key] for key in own))
+        except ConfigError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
+            raise DataError(
+                printable(f"{where}: {name} is not as features.json describes it ({error}).")
+            ) from None
+    return record
+
+
+def _keys(name: str, feature: Feature) -> list[str]:
+    """Returns the Example's keys for a feature: that of its values, then any of its shapes."""
+    if feature.shape.count(-1) > 1:
+        return [f"{name}/value", f"{name}/shape"]
+    return [name]
+
+
+def _value(feature: Feature, stored: Any, sizes: Any = None) -> Any:
+    shape, items = feature.shape, stored
+    if feature.encoding != "none":
+        shapes = [shape] * len(stored) if sizes is None else sizes.reshape(-1, len(shape)).tolist()
+        items = [_unpacked(feature, *own) for own in zip(stored, shapes, strict=True)]
+    elif feature.dtype != "string":
+        items = np.asarray(stored).astype(_dtype(feature))
+        items = items.reshape(-1, *shape) if feature.depth else [items.reshape(shape)[()]]
+    elif shape and not feature.depth:
+        return stored
+    if feature.kind == "text":
+        items = [item.decode(errors="replace") for item in items]
+    elif feature.labels:
+        items = [feature.labels[n] if 0 <= n < len(feature.labels) else None for n in items]
+    elif feature.kind == "audio" and feature.dtype != "string":
+        if not feature.sample_rate:
+            raise ConfigError(
+                f'The Audio feature "{printable(feature.file_stem)}" has no sample rate. '
+                'Give it one in features.json, as in "sampleRate": "16000".'
+            )
+        items = [pcm.to_wav(item, feature.sample_rate) for item in items]
+    return items if feature.depth else items[0] if len(items) else None
+
+
+def _unpacked(feature: Feature, data: bytes, shape: Sequence[int]) -> Array:
+    if feature.encoding == "zlib":
+        unpacker = zlib.decompressobj()
+        data = unpacker.decompress(data, MAX_TENSOR_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"it is cut short, or over {MAX_TENSOR_BYTES:,} bytes")
+    return np.frombuffer(data, _dtype(feature)).reshape(shape)
+
+
+def _dtype(feature: Feature) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if feature.dtype == "bfloat16" else feature.dtype)
