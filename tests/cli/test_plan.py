@@ -3,6 +3,7 @@ import pytest
 
 import input_pipeline as ip
 from tests.commands import json_of, output_of
+from tests.pages import page_of
 from tests.stores import config_for, write_store
 
 
@@ -32,3 +33,42 @@ def test_the_share_reached_is_reported_for_weights_that_even_out_the_hours(tmp_p
     shares = [source["share_of_frames"] for source in json_of(*words)["sources"]]
     np.testing.assert_allclose(shares, [0.5, 0.5e-6, 0.5], rtol=1e-5)
     assert output_of(*words).count(" 50%") == 2
+
+
+def test_the_page_draws_each_bucket_and_what_other_limits_would_pad(tmp_path):
+    frames = np.random.default_rng(0).integers(5, 200, 300)
+    write_store(tmp_path / "data" / "a", frames)
+    write_store(tmp_path / "data" / "b", [*frames[:100], 1401])
+    words = ["plan", f"--data={tmp_path}/data", "--config.batch.frame_budget=2000"]
+    words += ["--config.sources.b.weight=3", "--config.batch.max_shapes=5"]
+    page, plan = page_of(tmp_path, *words), json_of(*words)
+    tips = [box.text.partition(":")[0] for box in page.find("rect", "edge")]
+    assert tips == [
+        "{rows} rows x {frames} frames x {tokens} tokens".format(**s) for s in plan["shapes"]
+    ]
+    bars = [bar.text.split() for bar in page.find("svg")[1].find("rect")]
+    assert sum(int(bar[-2]) for bar in bars) == 600
+
+    limits, mix, _ = (table.rows()[1:] for table in page.find("table"))
+    assert [row[0] for row in limits] == ["1", "2", "4", "5 (as set)", "8", "16", "32", "64", "128"]
+    other = json_of(*words, "--config.batch.max_shapes=2")
+    for row, own in [(limits[1], other), (limits[3], plan)]:
+        assert row[2:] == [f"{share:.1%}" for share in own["padding"].values()]
+    assert [row[2:4] for row in mix] == [["", "300"], ["1 over max_frames=1400", "100"]]
+    assert mix[1][5] == f"{100 * plan['sources'][1]['share_of_records']:.3g}%"
+
+
+@pytest.mark.parametrize(
+    ("flags", "charts"),
+    [
+        (["--config=speech", "--config.batch.max_cells=1200000"], 4),
+        (["--config=codec"], 4),
+        (["--config=speech_text", "--config.audio=paths", "--config.batch_size_s2t=8"], 2),
+        (["--config=robot"], 0),
+        (["--config=image_text"], 0),
+    ],
+)
+def test_the_page_draws_the_lengths_that_a_recipe_has(tmp_path, flags, charts):
+    page = page_of(tmp_path, "plan", *flags)
+    assert len(page.find("svg")) == charts
+    assert "sample (bundled, synthetic)" in page.text
