@@ -42,6 +42,7 @@ def write(folder, width, height, count):
     import datasets
     import webdataset
 
+    print(f"The images are {photos.kind()}.\n", flush=True)
     (folder / "files").mkdir(exist_ok=True)
     (folder / "tars").mkdir(exist_ok=True)
     rng, rows = random.Random(0), []

@@ -8,6 +8,7 @@ import numpy as np
 
 from input_pipeline import activity
 from input_pipeline.assembly import Assembly
+from input_pipeline.batching.bad_records import Ledger
 from input_pipeline.diagnose.pages import markup
 from input_pipeline.diagnose.pages.markup import Html, note, tag
 from input_pipeline.diagnose.pages.views import Slot, Views, figure, finite_range, flattened, player
@@ -86,6 +87,7 @@ def _load(assembly: Assembly, step: int) -> tuple[Batch, activity.Report]:
             f"A batch transform gave a {type(batch).__name__}, and only a dict can be drawn. "
             "Leave that transform out."
         )
+    Ledger(max_rate=1).enter(reports[0])  # Logs the bad records, however many they are.
     return batch, reports[0]
 
 
