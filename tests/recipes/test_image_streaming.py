@@ -1,0 +1,184 @@
+"""Pictures from the web: a million in tars, and lists of links. Every server is on loopback."""
+
+import gzip
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.commands import MAIN
+from tests.recipes.pictures import RAW, captions, grey, in_order
+from tests.storage.conftest import server  # noqa: F401
+from tests.stores import config_for
+
+TARS, PER_TAR = 200, 5000
+
+
+@pytest.fixture
+def crawl(server):  # noqa: F811
+    """Serves tars that are made on request. A caption is the numbers of its tar and its row."""
+    pictures = [grey(level) for level in range(256)]
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for row in range(PER_TAR):
+            for extension, data in [("png", pictures[row % 256]), ("txt", b"@@@@@ %d" % row)]:
+                member = tarfile.TarInfo(f"{row}.{extension}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    template = file.getvalue()
+
+    class Tars(dict):
+        def get(self, path):
+            if not path.endswith(".tar"):
+                return super().get(path)
+            return template.replace(b"@@@@@", path[-9:-4].encode())
+
+    names = [f"{number:05}.tar" for number in range(TARS)]
+    info = {"splits": {"train": {"filenames": names, "shard_lengths": [PER_TAR] * TARS}}}
+    server.files = Tars({"/_info.json": json.dumps(info).encode()})
+    server.route = lambda request: request.serve(etag=False) or True
+    return server
+
+
+def streamed(crawl, cache):
+    return ip.build(config_for(crawl.url, recipe="image_text", cache__dir=str(cache), **RAW))
+
+
+def test_a_million_pictures_start_after_a_few_tars(crawl, tmp_path):
+    pipeline = streamed(crawl, tmp_path)
+    with pipeline.to_numpy() as batches:
+        batch = next(batches)
+    assert len({path for _, path, _ in crawl.seen if path.endswith(".tar")}) <= 24
+    assert pipeline.steps_per_epoch == -(-TARS * PER_TAR // 256)
+    tars, rows = np.array([text.split() for text in captions(batch)], int).T
+    assert [f"{t:05}.tar:{r}" for t, r in zip(tars, rows)] == [r["id"] for r in pipeline.records(0)]
+    assert batch["image"][:, 0, 0, 0].tolist() == (rows % 256).tolist()
+    assert len(set(tars)) >= 8
+
+
+def test_a_run_killed_mid_epoch_resumes_on_the_same_batches(crawl, tmp_path):
+    flags = [f"--config.{name}={value}" for name, value in RAW.items()]
+    flags += ["--config=image_text", f"--data=s0={crawl.url}", f"--config.cache.dir={tmp_path}"]
+    flags += [f"--checkpoint_dir={tmp_path}", "--steps=0", "--start_step=1900"]
+    saved = tmp_path / "state.json"
+    with subprocess.Popen([sys.executable, MAIN, *flags], stdout=subprocess.DEVNULL) as run:
+        try:
+            while not (saved.exists() and json.loads(saved.read_text())["step"] > 1901):
+                assert run.poll() is None
+                time.sleep(0.02)
+        finally:
+            run.kill()
+    state = json.loads(saved.read_text())
+    with streamed(crawl, tmp_path).to_numpy() as batches:
+        batches.set_state(state)
+        resumed = list(itertools.islice(batches, 2))
+    unbroken = streamed(crawl, tmp_path / "another").dataset()
+    np.testing.assert_equal(resumed, [unbroken[state["step"] + i] for i in range(2)])
+    assert len({path for _, path, _ in crawl.seen if path.endswith(".tar")}) <= 48
+
+
+def links(folder, urls, **settings):
+    """Returns a config over a list as opendiffusionai/cc12m-4mp-realistic has it."""
+    rows = [
+        {"url": url, "caption_llava": "long", "caption_llava_short": str(i)}
+        for i, url in enumerate(urls)
+    ]
+    (folder / "4mp.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    settings = {"sources__s0__links__allow_private": True, **RAW, **settings}
+    return in_order(folder / "4mp.jsonl.gz", cache__dir=str(folder / "cache"), **settings)
+
+
+def published(server, count):  # noqa: F811
+    server.files |= {f"/{i}.jpg": grey(i) for i in range(count)}
+    return [f"{server.url}/{i}.jpg" for i in range(count)]
+
+
+def run(config):
+    with ip.build(config).to_numpy() as batches:
+        return list(batches), batches.stats()
+
+
+def test_links_are_fetched_once_and_a_few_at_a_time(server, tmp_path):  # noqa: F811
+    room, together, excess = threading.Semaphore(6 + 1), threading.Barrier(4), []
+
+    def route(request):
+        if not room.acquire(blocking=False):
+            excess.append(request.path)
+        if int(request.path[1:-4]) < 4:
+            together.wait(30)  # One loader thread alone would never get past this.
+        time.sleep(0.02)
+        room.release()
+
+    server.route = route
+    urls = published(server, 48)
+    config = links(tmp_path, urls, num_epochs=2, loader__download_threads=6, loader__threads=1)
+    batches, stats = run(config)
+    for batch, start in zip(batches, [*range(0, 48, 4)] * 2, strict=True):
+        assert captions(batch) == [str(i) for i in range(start, start + 4)]
+        assert batch["image"][:, 0, 0, 0].tolist() == list(range(start, start + 4))
+    np.testing.assert_equal(run(config)[0], batches)
+    assert (len(server.seen), excess, stats["bad_records"]) == (48, [], 0)
+
+
+def test_dead_links_are_replaced_and_tried_once_a_run(server, tmp_path, caplog):  # noqa: F811
+    (tmp_path / "secret.png").write_bytes(grey(200))
+    server.files |= {"/large": bytes(3000), "/page": b"<html>parked</html>", "/empty": b""}
+    released = threading.Event()
+    server.route = lambda request: (
+        request.reply(503)
+        if request.path == "/busy"
+        else request.path == "/slow" and released.wait(30)
+    )
+    causes = {
+        f"{server.url}/gone?token=hush": "HTTP 404",
+        f"{server.url}/busy": "HTTP 503",
+        f"{server.url}/slow": "took over 2 s",
+        f"{server.url}/large": "larger than 2,048 bytes",
+        f"{server.url}/page": "is not an image",
+        f"{server.url}/empty": "empty",
+        f"file://{tmp_path}/secret.png": "not an http or https URL",
+        f"{tmp_path}/secret.png": "not an http or https URL",
+    }
+    limits = {"sources__s0__links__timeout": 2, "sources__s0__links__max_bytes": "2kb"}
+    config = links(tmp_path, [*published(server, 24), *causes], size=8, num_epochs=2, **limits)
+    batches, stats = run(config)
+    released.set()
+    assert (len(batches), stats["bad_records"]) == (8, 8)
+    for batch in batches:
+        assert batch["valid"].all()
+        assert captions(batch) == [str(level) for level in batch["image"][:, 0, 0, 0]]
+    for cause, message in zip(causes.values(), caplog.messages, strict=True):
+        assert cause in message.rpartition("): ")[2]
+    assert len(server.seen) == 24 + 6
+
+    server.files["/gone"] = grey(24)
+    assert captions(run(config)[0][3])[0] == "24"
+
+
+def test_private_addresses_are_refused_unless_allowed(server, tmp_path):  # noqa: F811
+    config = links(tmp_path, published(server, 4))
+    run(config)  # What this leaves in the cache must not let them through either.
+    connections = server.connections
+    config.sources["s0"].links = ip.SourceConfig().links
+    with pytest.raises(ip.DataError, match=r"private.*links\.allow_private"):
+        run(config)
+    assert server.connections == connections == 4
+
+
+def test_a_list_larger_than_the_cache_stays_within_it(server, tmp_path):  # noqa: F811
+    urls = published(server, 64)
+    batches, stats = run(links(tmp_path, urls, cache__limit=8 * len(grey(1))))
+    assert [text for batch in batches for text in captions(batch)] == [str(i) for i in range(64)]
+    kept = [path for path in (tmp_path / "cache").rglob("entries/*/*")]
+    assert (0 < sum(map(os.path.getsize, kept)) <= 8 * len(grey(1)), stats["bad_records"]) == (
+        True,
+        0,
+    )
