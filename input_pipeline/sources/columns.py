@@ -14,8 +14,9 @@ CODEC = ("emb_path", "codec_emb", "emb", "pt", "pth", "npy", "safetensors")
 ANY_FILE = ("path", "file_name", "filename", "filepath", "file")
 LINK = ("url", "image_url", "audio_url")
 
+CAPTION = ("text", "txt", "caption", "caption_llava_short")
 TEXT = (
-    *("text", "txt", "caption", "caption_llava_short", "caption_llava"),
+    *(*CAPTION, "caption_llava"),
     *("sentence", "transcript", "transcription", "normalized_text", "text_normalized"),
 )
 ID = ("id", "__key__", "key", "segment_id", "utt_id")

@@ -1,5 +1,8 @@
 """Encoded images and their captions, from any layout."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
 from input_pipeline.errors import DataError
@@ -9,6 +12,7 @@ from input_pipeline.sources.custom import Unindexed
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.source import Source, View
 from input_pipeline.sources.table import Table
+from input_pipeline.storage import local
 from input_pipeline.storage.arrays import digest
 
 
@@ -18,6 +22,7 @@ class Pictures(View):
     def __init__(self, source: Source, max_samples: int = 0) -> None:
         """`max_samples` keeps only the first records, unless it is 0."""
         self._files: list[str] = []
+        self._texts: list[str] = []
         self._columns: tuple[str, ...] = ()
         if isinstance(source, Table):
             column = columns.file_column(source, columns.IMAGE, "image")
@@ -26,9 +31,10 @@ class Pictures(View):
             else:
                 others = [name for name in columns.IMAGE if name != column]
                 # Crawls keep each picture in its own format, so a tar's extensions vary.
-                files = [column, *others] if source.has_open_columns else [column]
-                texts = filter(None, [columns.text_column(source)])
-                self._files, self._columns = files, (*files, *texts)
+                varies = source.has_open_columns and not source.config.file_key
+                self._files = [column, *others] if varies else [column]
+                self._texts = _caption_columns(source)
+                self._columns = (*self._files, *self._texts)
                 source.expect_columns(self._columns)
         elif not isinstance(source, Unindexed):
             source = embedded.files_of(source, columns.IMAGE)
@@ -57,15 +63,30 @@ class Pictures(View):
         if not isinstance(source, Table):
             record = source.read(row)
             text = columns.as_text(record.get(columns.first_of(record, columns.TEXT)))
-            return {**record, "text": text}
+            found = record.get(columns.first_of(record, columns.IMAGE))
+            if isinstance(found, Mapping):  # Hugging Face's undecoded image.
+                found = found.get("bytes") or local.read(str(found.get("path")))
+            return {**record, "text": text, "image": found}
         values, known = source.values(row, self._columns), source.describe(row)
-        found = next((values[name] for name in self._files if values[name] is not None), None)
-        if found is None:
+        if (found := _first(values, self._files)) is None:
             raise DataError("it has no image, as after a download that failed.")
-        text = columns.as_text(values[self._columns[-1]]) if values.keys() - self._files else ""
+        text = columns.as_text(_first(values, self._texts))
         return {
             "id": known["id"],
             "path": known["path"],
             "text": source.config.case.apply(text),
             "image": found,
         }
+
+
+def _caption_columns(table: Table) -> list[str]:
+    """Returns the columns that may hold a record's caption, best first."""
+    usual = [
+        columns.first_of(table.columns(), [name]) or name * table.has_open_columns
+        for name in (() if table.config.text_key else columns.CAPTION)
+    ]
+    return list(dict.fromkeys(filter(None, [*usual, columns.text_column(table)])))
+
+
+def _first(values: Record, names: Sequence[str]) -> Any:
+    return next((values[name] for name in names if values[name] is not None), None)

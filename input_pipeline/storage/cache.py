@@ -56,8 +56,8 @@ class DiskCache:
             key: Names the content: what changes the bytes must change the key.
             size: The size of the whole entry. If None, it is gathered in memory first.
             fill: Writes the whole entry to the file given. One caller runs it and the others
-                wait. Its errors pass through and leave nothing behind. It must not fill another
-                entry, which might then wait for room that only its own caller can free.
+                wait. Its errors pass through and leave nothing behind. Given a `size`, it must
+                not fill another entry, which might wait for room that only its caller can free.
 
         Raises:
             ConfigError: The entry is larger than the limit.

@@ -1,14 +1,11 @@
 """Web links from untrusted lists, fetched through the cache."""
 
-import contextlib
-import dataclasses
 import uuid
-from collections.abc import Iterator
 from typing import BinaryIO
 
 from input_pipeline.config.common import LinksConfig
 from input_pipeline.config.section import parse_size
-from input_pipeline.errors import DataError, StorageError
+from input_pipeline.errors import DataError
 from input_pipeline.storage import objects, web
 from input_pipeline.storage.cache import DiskCache
 from input_pipeline.storage.stored import CachedFile, Stored
@@ -25,51 +22,34 @@ class Links:
 
     def stored(self, url: str) -> Stored:
         """Returns a link's body. Using it raises DataError if the link is dead or refused."""
-        cache, config, obituary = self._cache, self._config, f"{url}?dead in {self._run}"
+        key = f"{url}?link{'&private' * self._config.allow_private}"
+        return CachedFile(self._cache, key, None, lambda f: self._fill(url, f), _TYPICAL_BYTES)
 
-        def fill(file: BinaryIO) -> None:
-            if cache.contains(obituary):
-                raise _KnownDeadError
-            body = web.fetch(
-                url,
-                timeout=config.timeout,
-                max_bytes=self._max_bytes,
-                allow_private=config.allow_private,
-            )
-            objects.BYTES.add(len(body))
-            file.write(body)
+    def _fill(self, url: str, file: BinaryIO) -> None:
+        # The cause of death is saved while the link's entry is still locked. Otherwise a worker
+        # that had waited for a download ahead to time out would then wait as long again.
+        obituary, cause = f"{url}?dead in {self._run}", "the link is dead"
+        if not self._cache.contains(obituary):
+            try:
+                file.write(self._body(url))
+                return
+            except DataError as error:
+                cause = str(error)
 
-        key = f"{url}?link{'&private' * config.allow_private}"
-        return _Link(cache, key, None, fill, _TYPICAL_BYTES, obituary)
+        def write_cause(out: BinaryIO) -> None:
+            out.write(cause.encode(errors="replace"))
 
+        raise DataError(self._cache.read(obituary, None, write_cause).decode())
 
-class _KnownDeadError(DataError):
-    pass
-
-
-@dataclasses.dataclass(frozen=True)
-class _Link(CachedFile):
-    obituary: str = ""
-    """The key of the entry that holds the cause, once the link has failed."""
-
-    def fetch(self) -> None:
-        with self._remembering_failure():
-            super().fetch()
-
-    def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        with self._remembering_failure():
-            return super().read(start, stop)
-
-    @contextlib.contextmanager
-    def _remembering_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError:
-            raise
-        except DataError as error:
-            text = (str(error) or "the link is dead").encode(errors="replace")
-
-            def fill(file: BinaryIO) -> None:
-                file.write(text)
-
-            raise DataError(self.cache.read(self.obituary, None, fill).decode()) from None
+    def _body(self, url: str) -> bytes:
+        config = self._config
+        body = web.fetch(
+            url,
+            timeout=config.timeout,
+            max_bytes=min(self._max_bytes, self._cache.limit),
+            allow_private=config.allow_private,
+        )
+        if not body:  # The cache would take an empty entry for a broken one, and fetch it again.
+            raise DataError("the reply was empty")
+        objects.BYTES.add(len(body))
+        return body

@@ -84,7 +84,10 @@ def _connect(
     host: str, port: int, secure: bool, allowed: Callable[[str], bool], deadline: float
 ) -> socket.socket:
     """Connects to the very address that was checked: a second look-up could give another."""
-    failure: Exception = DataError("refused: the host has a private or reserved address")
+    failure: Exception = DataError(
+        "refused: the host has a private or reserved address. "
+        "If you trust this list, set the source's links.allow_private."
+    )
     usable = [found for found in _resolve(host, port, deadline) if allowed(found[4][0])]
     for tried, (family, kind, protocol, _, address) in enumerate(usable):
         connection = None

@@ -39,6 +39,7 @@ def crawled(folder, texts, **more):
         "caption": ["failed", *texts],
         "key": [f"{i:09}" for i in range(1 + len(texts))],
         "status": ["failed_to_download", *["success"] * len(texts)],
+        "error_message": ["timed out", *[None] * len(texts)],
     }
     pyarrow.parquet.write_table(pyarrow.table(table | more), folder / "00000.parquet")
     counts = {"count": 1 + len(texts), "successes": len(texts), "failed_to_download": 1}
@@ -108,6 +109,7 @@ def tfds(folder, files, texts):
     class Photos(library.core.GeneratorBasedBuilder):
         VERSION = library.core.Version("1.0.0")
         pkg_dir_path = library.core.Path(folder)
+        code_path = None  # Looking for it needs a package that TFDS does not declare.
 
         def _info(self):
             features = tfds_features()

@@ -140,14 +140,14 @@ def test_dead_links_are_replaced_and_tried_once_a_run(server, tmp_path, caplog):
     causes = {
         f"{server.url}/gone?token=hush": "HTTP 404",
         f"{server.url}/busy": "HTTP 503",
-        f"{server.url}/slow": "took over 2 s",
+        f"{server.url}/slow": "took over 3 s",
         f"{server.url}/large": "larger than 2,048 bytes",
         f"{server.url}/page": "is not an image",
-        f"{server.url}/empty": "empty",
+        f"{server.url}/empty": "was empty",
         f"file://{tmp_path}/secret.png": "not an http or https URL",
         f"{tmp_path}/secret.png": "not an http or https URL",
     }
-    limits = {"sources__s0__links__timeout": 2, "sources__s0__links__max_bytes": "2kb"}
+    limits = {"sources__s0__links__timeout": 3, "sources__s0__links__max_bytes": "2kb"}
     config = links(tmp_path, [*published(server, 24), *causes], size=8, num_epochs=2, **limits)
     batches, stats = run(config)
     released.set()
@@ -155,7 +155,8 @@ def test_dead_links_are_replaced_and_tried_once_a_run(server, tmp_path, caplog):
     for batch in batches:
         assert batch["valid"].all()
         assert captions(batch) == [str(level) for level in batch["image"][:, 0, 0, 0]]
-    for cause, message in zip(causes.values(), caplog.messages, strict=True):
+    for url, cause in causes.items():
+        (message,) = [message for message in caplog.messages if f"({url})" in message]
         assert cause in message.rpartition("): ")[2]
     assert len(server.seen) == 24 + 6
 
