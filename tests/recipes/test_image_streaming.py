@@ -2,9 +2,7 @@
 
 import gzip
 import io
-import itertools
 import json
-import os
 import subprocess
 import sys
 import tarfile
@@ -13,33 +11,39 @@ import time
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import input_pipeline as ip
 from tests.commands import MAIN
-from tests.recipes.pictures import RAW, captions, grey, in_order
+from tests.recipes.pictures import RAW, captions, encode, grey, in_order
 from tests.storage.conftest import server  # noqa: F401
 from tests.stores import config_for
 
 TARS, PER_TAR = 200, 5000
 
 
+def numbered(*numbers):
+    """Returns a picture whose first pixels are these greys. In BMP they stay plain bytes."""
+    pixels = np.zeros((4, 4, 3), np.uint8)
+    pixels[0, : len(numbers)] = np.array(numbers)[:, None]
+    return encode(Image.fromarray(pixels), "BMP")
+
+
 @pytest.fixture
 def crawl(server):  # noqa: F811
-    """Serves tars that are made on request. A caption is the numbers of its tar and its row."""
-    pictures = [grey(level) for level in range(256)]
+    """Serves tars that are made on request. Each picture shows the numbers of its tar and row."""
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT) as tar:
         for row in range(PER_TAR):
-            for extension, data in [("png", pictures[row % 256]), ("txt", b"@@@@@ %d" % row)]:
-                member = tarfile.TarInfo(f"{row}.{extension}")
-                member.size = len(data)
-                tar.addfile(member, io.BytesIO(data))
+            member, data = tarfile.TarInfo(f"{row}.bmp"), numbered(255, *divmod(row, 100))
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
     template = file.getvalue()
 
     class Tars(dict):
         def get(self, path):
             if not path.endswith(".tar"):
                 return super().get(path)
-            return template.replace(b"@@@@@", path[-9:-4].encode())
+            return template.replace(b"\xff" * 3, bytes([int(path[1:-4])] * 3))
 
     names = [f"{number:05}.tar" for number in range(TARS)]
     info = {"splits": {"train": {"filenames": names, "shard_lengths": [PER_TAR] * TARS}}}
@@ -52,16 +56,20 @@ def streamed(crawl, cache):
     return ip.build(config_for(crawl.url, recipe="image_text", cache__dir=str(cache), **RAW))
 
 
+def ids_in(batch):
+    return [f"{t:05}.tar:{100 * a + b}" for t, a, b in batch["image"][:, 0, :3, 0].tolist()]
+
+
+def tars_asked_for(crawl):
+    return len({path for _, path, _ in crawl.seen if path.endswith(".tar")})
+
+
 def test_a_million_pictures_start_after_a_few_tars(crawl, tmp_path):
     pipeline = streamed(crawl, tmp_path)
     with pipeline.to_numpy() as batches:
-        batch = next(batches)
-    assert len({path for _, path, _ in crawl.seen if path.endswith(".tar")}) <= 24
+        assert ids_in(next(batches)) == [record["id"] for record in pipeline.records(0)]
+    assert 8 <= tars_asked_for(crawl) <= 24
     assert pipeline.steps_per_epoch == -(-TARS * PER_TAR // 256)
-    tars, rows = np.array([text.split() for text in captions(batch)], int).T
-    assert [f"{t:05}.tar:{r}" for t, r in zip(tars, rows)] == [r["id"] for r in pipeline.records(0)]
-    assert batch["image"][:, 0, 0, 0].tolist() == (rows % 256).tolist()
-    assert len(set(tars)) >= 8
 
 
 def test_a_run_killed_mid_epoch_resumes_on_the_same_batches(crawl, tmp_path):
@@ -76,13 +84,12 @@ def test_a_run_killed_mid_epoch_resumes_on_the_same_batches(crawl, tmp_path):
                 time.sleep(0.02)
         finally:
             run.kill()
-    state = json.loads(saved.read_text())
+    state, unbroken = json.loads(saved.read_text()), streamed(crawl, tmp_path / "another")
     with streamed(crawl, tmp_path).to_numpy() as batches:
         batches.set_state(state)
-        resumed = list(itertools.islice(batches, 2))
-    unbroken = streamed(crawl, tmp_path / "another").dataset()
-    np.testing.assert_equal(resumed, [unbroken[state["step"] + i] for i in range(2)])
-    assert len({path for _, path, _ in crawl.seen if path.endswith(".tar")}) <= 48
+        for step in (state["step"], state["step"] + 1):
+            assert ids_in(next(batches)) == [record["id"] for record in unbroken.records(step)]
+    assert tars_asked_for(crawl) <= 32  # Of the hundred that the steps before had read.
 
 
 def links(folder, urls, **settings):
@@ -175,11 +182,9 @@ def test_private_addresses_are_refused_unless_allowed(server, tmp_path):  # noqa
 
 
 def test_a_list_larger_than_the_cache_stays_within_it(server, tmp_path):  # noqa: F811
-    urls = published(server, 64)
-    batches, stats = run(links(tmp_path, urls, cache__limit=8 * len(grey(1))))
+    urls, limit = published(server, 64), 8 * len(grey(1))
+    batches, stats = run(links(tmp_path, urls, cache__limit=limit))
     assert [text for batch in batches for text in captions(batch)] == [str(i) for i in range(64)]
-    kept = [path for path in (tmp_path / "cache").rglob("entries/*/*")]
-    assert (0 < sum(map(os.path.getsize, kept)) <= 8 * len(grey(1)), stats["bad_records"]) == (
-        True,
-        0,
-    )
+    kept = sum(path.stat().st_size for path in tmp_path.rglob("entries/*/*"))
+    assert 0 < kept <= limit
+    assert stats["bad_records"] == 0

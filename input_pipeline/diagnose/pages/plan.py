@@ -48,7 +48,7 @@ def plan_page(assembly: Assembly, summary: dict[str, Any]) -> str:
         (f"{summary['steps_per_epoch']:,}", "steps an epoch"),
         (f"{summary[limit[0]]:,}", f"{limit[1]} a batch"),
         (f"{len(summary['shapes']):,}", f"of {assembly.config.batch.max_shapes} shapes allowed"),
-        *((f"{summary['padding'][n]:.1%}", f"padded {_PADDINGS[n]}") for n in paddings),
+        *((f"{summary['padding'][n]:.1%}", f"padding of {_PADDINGS[n]}") for n in paddings),
     ]
     lengths: list[object] = [note("The plan gives all records one shape, and reads no lengths.")]
     if axes:
@@ -74,16 +74,18 @@ def _count(assembly: Assembly) -> _Lengths:
     plan, starts = assembly.plan, assembly.records.starts
     longest = plan.grouping["shapes"].max(axis=0)
     # Few records are better seen in few bins.
-    bins = np.minimum(list(_MAX_BINS.values()), 24 + 2 * math.isqrt(len(plan.grouping["members"])))
+    bins = np.minimum(list(_MAX_BINS.values()), 60 + 2 * math.isqrt(len(plan.grouping["members"])))
     widths = longest // bins + 1
-    counts, least = np.zeros(longest // widths + 1), []
+    counts, least = np.zeros(np.maximum(-(-longest // widths), 1)), []
     for bucket, sizes in zip(plan.buckets, plan.grouping["counts"], strict=True):
         least.append(np.array(bucket.shape[1:]))
         members = np.split(bucket.members, sizes.cumsum()[:-1])
         for i in np.flatnonzero(sizes):
             part, rows = assembly.recipe.parts[i], members[i] - starts[i]
             frames, tokens = part.frames.values[rows], part.tokens.values[rows]
-            cells = frames // widths[0] * counts.shape[1] + tokens // widths[1]
+            # A bin includes its upper end, as a bucket does.
+            cells = (frames - 1) // widths[0] * counts.shape[1]
+            cells += (np.maximum(tokens, 1) - 1) // widths[1]
             counts += part.weight * np.bincount(cells, minlength=counts.size).reshape(counts.shape)
             least[-1] = np.minimum(least[-1], [frames.min(), tokens.min()])
     return _Lengths(counts, widths, least)
@@ -124,7 +126,7 @@ def _histogram(lengths: _Lengths, all_buckets: Sequence[Bucket], axis: str) -> H
     top = 1.05 * counts.max()
     chart = Chart((0, len(counts) * width), (0, top), height=150)
     for i in np.flatnonzero(counts).tolist():
-        tip = f"{i * width:,} to {(i + 1) * width - 1:,} {axis}: {counts[i]:,.0f} records"
+        tip = f"{i * width + bool(i):,} to {(i + 1) * width:,} {axis}: {counts[i]:,.0f} records"
         chart.box((i * width, (i + 1) * width), (0, counts[i]), tip, fill=COLOURS[0])
     for edge in sorted({getattr(bucket.shape, axis) for bucket in all_buckets}):
         chart.line([edge, edge], [0, top], f"{_EDGE}90")
@@ -207,7 +209,7 @@ def _mix(summary: dict[str, Any]) -> list[Html]:
 def _shapes(summary: dict[str, Any]) -> list[Html]:
     names = ["rows", *["frames"] * summary["has_frames"], "tokens", "batches", "records"]
     rows = [
-        [*(f"{shape[name]:,}" for name in names), f"{shape['bytes'] / 2**20:,.2f}"]
+        [*(f"{shape[name]:,}" for name in names), f"{shape['bytes'] / 1024:,.0f}"]
         for shape in summary["shapes"]
     ]
     return [
@@ -215,5 +217,5 @@ def _shapes(summary: dict[str, Any]) -> list[Html]:
             f"An epoch's last batches have {summary['duplicates']:,} duplicates and "
             f"{summary['filler']:,} filler rows, and {summary['dropped']:,} records are dropped."
         ),
-        markup.table([*names, "MiB a batch"], rows, 0),
+        markup.table([*names, "KiB a batch"], rows, 0),
     ]
