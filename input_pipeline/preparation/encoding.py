@@ -1,0 +1,183 @@
+"""From a decoded record to the values that are stored, and the kind of each column."""
+
+import dataclasses
+import datetime
+import decimal
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import simplejpeg
+import soundfile
+
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.formats import audio, images
+from input_pipeline.records import Array, Record
+from input_pipeline.sources import columns, mel_store, token_cache
+
+FEATURES = "log_mel_"
+"""With a preset's name, the column of its log-mels."""
+
+MEL, TOKENS = f"{FEATURES}vocos", "audio_tokens"
+
+_JPEG_QUALITY = 95
+_NUMBERS = {"int", "float32", "float64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """The fixed work that is done on each record.
+
+    Attributes:
+        kind: What the source holds: "audio", "image", "columns", or the name of its one array.
+        sample_rate: 0 keeps each file's own.
+        features: The log-mel preset that takes the place of the waveform.
+        image_size: A height and a width; none keeps each picture's own.
+        crop: As in the `image_text` recipe, and so is `exact`.
+        cameras: The columns that are resized, if the kind is "columns".
+    """
+
+    kind: str
+    sample_rate: int = 0
+    features: str = ""
+    image_size: tuple[int, ...] = ()
+    crop: str = ""
+    exact: bool = False
+    cameras: tuple[str, ...] = ()
+
+    @classmethod
+    def for_features(cls, preset: str) -> "Work":
+        from input_pipeline.transforms.log_mel import PRESETS
+
+        return cls("audio", PRESETS[preset].sample_rate, preset)
+
+
+def encode(record: Record, work: Work) -> Record:
+    """Returns a record as bytes, text, numbers, arrays and JSON values. DataError if it is bad."""
+    record = {str(name): _plain(value, name) for name, value in record.items()}
+    if work.kind == "columns":
+        return record
+    rate = record.pop("sample_rate", work.sample_rate)
+    if "mel" in record:
+        record[MEL] = record.pop("mel")
+    if rate and "waveform" in record:
+        record.update(_from_waveform(np.asarray(record.pop("waveform")), rate, work, record))
+    if isinstance(record.get("image"), np.ndarray):
+        record["image"] = jpeg_of(record["image"])
+    lengths = []
+    for name in [name for name in record if name.startswith(FEATURES)]:
+        record[name] = _checked(np.asarray(record[name]).astype(mel_store.DTYPE, copy=False), name)
+        lengths.append(len(record[name]))
+    if TOKENS in record:
+        record[TOKENS] = token_cache.as_tokens(record[TOKENS])
+    lengths += [_checked(record[n], n).shape[-1] for n in (TOKENS, "codec_emb") if n in record]
+    if len(set(lengths)) == 1:  # Otherwise each recipe measures the array that it uses.
+        record["frames"] = lengths[0]
+    return record
+
+
+def _from_waveform(waveform: Array, rate: int, work: Work, record: Record) -> Record:
+    if waveform.ndim != 1 or waveform.dtype.kind != "f":
+        raise ConfigError(
+            f"A waveform is {waveform.dtype} {list(waveform.shape)}. Give floats, of one channel."
+        )
+    waveform = _checked(waveform.astype(np.float32, copy=False), "waveform")
+    waveform, rate = audio.resample(waveform, rate, work.sample_rate or rate), work.sample_rate or rate
+    values: Record = {"duration": len(waveform) / rate}
+    if not work.features:
+        values["audio"] = _audio_file(waveform, rate)
+    elif FEATURES + work.features not in record:
+        from input_pipeline.transforms.log_mel import LogMel
+
+        values[FEATURES + work.features] = LogMel(work.features).map({"waveform": waveform})["mel"]
+    return values
+
+
+def _audio_file(waveform: Array, rate: int) -> bytes:
+    """Returns 16-bit FLAC, or a float WAV where that would clip."""
+    file, scaled = io.BytesIO(), np.rint(waveform * 32768)
+    if scaled.min() >= -32768 and scaled.max() <= 32767:
+        # The fastest level is a few hundredths larger than the default.
+        soundfile.write(file, scaled.astype(np.int16), rate, format="FLAC", compression_level=0)
+    else:
+        import scipy.io.wavfile  # libsndfile would write the time of day into the file.
+
+        scipy.io.wavfile.write(file, rate, waveform)
+    return file.getvalue()
+
+
+def jpeg_of(pixels: Array) -> bytes:
+    """Encodes uint8 pixels with no loss of colour resolution."""
+    if pixels.dtype != np.uint8:
+        raise ConfigError(f"An image is {pixels.dtype}. Give uint8 pixels, or a file's bytes.")
+    rgb = np.ascontiguousarray(images.as_rgb(pixels, "image"))
+    try:
+        return bytes(simplejpeg.encode_jpeg(rgb, _JPEG_QUALITY, colorsubsampling="444", fastdct=False))
+    except ValueError as error:
+        raise DataError(f"its image of {list(rgb.shape)} cannot be a JPEG: {error}") from None
+
+
+def _checked(value: Any, name: str) -> Array:
+    array = np.asarray(value)
+    if not array.size or not array.ndim:
+        raise DataError(f"its {name} has shape {list(array.shape)}, and so no frames.")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise DataError(f"its {name} holds values that are NaN or infinite.")
+    return array
+
+
+def _plain(value: Any, name: str) -> Any:
+    if value is None or type(value) in (str, bytes, int, float, bool, np.float32):
+        return value
+    if isinstance(value, memoryview | bytearray):
+        return bytes(value)
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if hasattr(value, "detach"):  # A torch tensor. NumPy has no bfloat16 to turn one into.
+        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        if array.dtype.name.startswith(("bfloat", "float8")):
+            array = array.astype(np.float32)
+        if array.ndim and array.dtype.kind in "biuf":
+            return array.astype(array.dtype.newbyteorder("<"), copy=False)
+        value = array.tolist()
+    if isinstance(value, bytes):
+        return value
+    try:
+        return json.loads(json.dumps(value, default=lambda inner: inner.tolist()))
+    except (TypeError, ValueError, AttributeError):
+        raise ConfigError(
+            f'The column "{name}" holds {value!r:.40}, which cannot be stored. Give a transform '
+            "that drops it, or makes it text, a number, an array, bytes or JSON."
+        ) from None
+
+
+def kind_of(name: str, value: Any) -> str:
+    """Returns the kind of an encoded value; "" for None, which fits any column."""
+    if isinstance(value, bytes):
+        return "image" if images.is_image(value) else "audio" if name in columns.AUDIO else "bytes"
+    if type(value) is int and abs(value) < 2**63:
+        return "int"
+    if isinstance(value, float | np.float32):
+        return "float32" if name == "duration" or isinstance(value, np.float32) else "float64"
+    return {str: "text", np.ndarray: "array", type(None): ""}.get(type(value), "json")
+
+
+def widen(kinds: dict[str, str], others: Mapping[str, str]) -> None:
+    """Makes each of `kinds` one that holds the values of `others` too."""
+    for name, other in others.items():
+        both = {kinds.get(name, ""), other} - {""}
+        if len(both) <= 1:
+            kinds[name] = "".join(both)
+        elif both <= {*_NUMBERS, "json"}:
+            kinds[name] = "json" if "json" in both else "float64"
+        elif both <= {"image", "audio", "bytes"}:
+            kinds[name] = "bytes"
+        else:
+            raise ConfigError(
+                f'The column "{name}" holds both {" and ".join(sorted(both))} values. '
+                "Give a transform that makes them alike."
+            )

@@ -1,0 +1,248 @@
+"""The unit of work: one numbered run of records, read, changed, and written as a shard."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import re
+import traceback
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline import activity
+from input_pipeline.daemons import Daemons
+from input_pipeline.errors import FAULTS, ConfigError, DataError, StorageError, cause_of, printable
+from input_pipeline.preparation import encoding
+from input_pipeline.preparation.folder import WORK, Folder
+from input_pipeline.preparation.options import Factory, Format, Options
+from input_pipeline.preparation.writers import WRITERS
+from input_pipeline.records import Record
+from input_pipeline.sources import columns, prepared
+from input_pipeline.sources.screening import ON_THE_LIST
+from input_pipeline.sources.source import Source
+from input_pipeline.storage.arrays import digest
+
+SHARD_NAME = re.compile(r"([^/]+/)?shard-\d+\.(f16|array_record|mds)")
+
+_ALWAYS_TOLERATED = 16
+_SHOWN_BAD = 10
+_FETCHING_THREADS = 32
+
+
+class Done(NamedTuple):
+    """What a worker tells of a shard. The rest is in its receipt.
+
+    Attributes:
+        bad: The first few bad records, in words.
+    """
+
+    number: int
+    kinds: dict[str, str]
+    bad: list[str]
+
+
+def receipt_name(number: int) -> str:
+    """Names the file that says that a shard is done, and what the dataset's index needs of it."""
+    return f"{WORK}/{number}.json"
+
+
+def is_held_out(record_id: str, validation_fraction: float) -> bool:
+    """Whether a record is held out. Its id alone decides, so that this stays as the corpus grows."""
+    draw = int.from_bytes(hashlib.sha256(record_id.encode()).digest()[:6], "big") / 2**48
+    return draw < validation_fraction
+
+
+def read_all(
+    source: Source, rows: Sequence[int]
+) -> Generator[Record | DataError, None, None]:
+    """Yields each record, or why it is bad. Remote ones are fetched side by side."""
+
+    def attempt(row: int) -> Record | DataError:
+        try:
+            return source.read(row)
+        except FAULTS:
+            raise
+        except Exception as error:
+            return DataError(cause_of(error))
+
+    if not source.uses_cache:
+        yield from map(attempt, rows)
+        return
+    with contextlib.closing(Daemons(_FETCHING_THREADS)) as pool:
+        yield from pool.map(attempt, rows, 2 * _FETCHING_THREADS)
+
+
+@dataclasses.dataclass
+class Job:
+    """All that a worker needs. What it writes depends on nothing else, so a shard can be redone.
+
+    Attributes:
+        skipped: The rows that are bad without being read.
+    """
+
+    source: Source
+    work: encoding.Work
+    factory: Factory | None
+    options: Options
+    folder: Folder
+    skipped: frozenset[int]
+
+    @property
+    def num_shards(self) -> int:
+        return -(-len(self.source) // self.options.shard_records)
+
+    def positions(self, number: int) -> range:
+        """Returns a shard's places in the output's order."""
+        size = self.options.shard_records
+        return range(number * size, min((number + 1) * size, len(self.source)))
+
+    def rows(self, number: int) -> list[int]:
+        """Returns the source's rows that go into a shard, in their order there."""
+        if not self.options.shuffle:
+            return list(self.positions(number))
+        from input_pipeline.plan import shuffling
+
+        places = np.array(self.positions(number), np.int64)
+        sizes, key = np.full_like(places, len(self.source)), shuffling.hash_of(self.options.seed)
+        return list(map(int, shuffling.permute(places, sizes, key, np.zeros_like(places))))
+
+    def name(self, row: int) -> str:
+        """Names a record for a message."""
+        known = self.source.describe(row)
+        return printable(f'record "{known["id"]}" ({known["path"]})')
+
+    def write(self, number: int, board: memoryview | None = None) -> Done:
+        """Writes a shard's files, one for each split, and then its receipt.
+
+        Args:
+            board: Shows the row in hand, so that a crash can be traced to it.
+        """
+        if not self.folder.has(prepared.UNFINISHED):
+            raise StorageError(
+                f"A worker cannot see {self.folder.path}. Write to a bucket, or to a disk that "
+                "all nodes share."
+            )
+        rows = self.rows(number)
+        outcomes = self._convert(rows, activity.new_board() if board is None else board)
+        groups: dict[str, list[tuple[Record, Record]]] = {}
+        bad = []
+        for row in rows:
+            outcome, known = outcomes[row], self.source.describe(row)
+            if isinstance(outcome, DataError):
+                bad.append({"id": str(known["id"]), "path": known["path"], "cause": str(outcome)})
+            elif outcome:
+                labels = self._labels(outcome, known)
+                # A mel store keeps the splits together, and the order across them.
+                group = "" if self.options.to == Format.MELS else labels["split"]
+                groups.setdefault(group, []).append((outcome, labels))
+        shown = [printable('record "{id}": {cause}'.format(**own)) for own in bad[:_SHOWN_BAD]]
+        if len(bad) > max(_ALWAYS_TOLERATED, self.options.max_bad_rate * len(rows)):
+            raise DataError(
+                f"{len(bad):,} of the {len(rows):,} records of shard {number} are bad, over "
+                f"max_bad_rate={self.options.max_bad_rate}. Mend the data, or set that to 1, and "
+                f"run this again. The first is {shown[0]}"
+            )
+        kinds: dict[str, str] = {}
+        files = [self._write_file(number, split, own, kinds) for split, own in groups.items()]
+        dropped = len(rows) - len(bad) - sum(map(len, groups.values()))
+        receipt = {"files": files, "kinds": kinds, "bad": bad, "dropped": dropped}
+        self.folder.write(receipt_name(number), json.dumps(receipt, default=float).encode())
+        return Done(number, kinds, shown)
+
+    def _convert(self, rows: list[int], board: memoryview) -> dict[int, Record | DataError | None]:
+        outcomes: dict[int, Record | DataError | None] = {}
+        outcomes.update(dict.fromkeys(self.skipped.intersection(rows), DataError(ON_THE_LIST)))
+        # In the source's order, a shuffled shard opens each of the source's own shards once.
+        wanted = sorted(set(rows) - self.skipped)
+        with contextlib.closing(read_all(self.source, wanted)) as records:
+            for row in wanted:
+                board[activity.RECORD] = row
+                record: Record | DataError | None = next(records)
+                try:
+                    if isinstance(record, dict) and record and self.factory:
+                        record = self._transformed(record, row)
+                    if isinstance(record, dict) and record:
+                        record = encoding.encode(record, self.work)
+                except StorageError:
+                    raise
+                except DataError as error:
+                    record = DataError(str(error))  # Its traceback would keep the decoded record.
+                outcomes[row] = record
+        board[activity.RECORD] = -1
+        return outcomes
+
+    @functools.cached_property
+    def _transform(self) -> Callable[[Record], Record | None]:
+        try:
+            function: Any = self.factory and self.factory()
+        except Exception as error:
+            raise ConfigError(
+                f"The transform could not be set up{_where(error)}: {cause_of(error)}. It must be "
+                "a function of no arguments that returns a function of a record."
+            ) from error
+        transform: Callable[[Record], Record | None] = getattr(function, "map", function)
+        return transform
+
+    def _transformed(self, record: Record, row: int) -> Record | None:
+        transform = self._transform
+        try:
+            result = transform(record)
+        except DataError:
+            raise
+        except Exception as error:  # A bug, or a GPU out of memory, must not thin out the data.
+            raise ConfigError(
+                f"The transform failed on {self.name(row)}{_where(error)}: {cause_of(error)}. "
+                "Mend it, or raise ip.DataError to leave a record out, and run this again."
+            ) from error
+        if result is not None and not isinstance(result, dict):
+            raise ConfigError(f"The transform gave {result!r:.40}. Return a dict, or None.")
+        return result
+
+    def _labels(self, record: Record, known: Record) -> Record:
+        """Returns a record's `id` and `split`, and its text and numbers."""
+        name = columns.as_text(record.get("id", known["id"]))
+        split, fraction = known.get("split", ""), self.options.validation_fraction
+        if not split and (fraction or self.options.to == Format.MELS):
+            split = "train"
+        if split.startswith("train") and is_held_out(name, fraction):
+            split = "validation"
+        if self.options.to == Format.MELS:
+            defaults = {"text": "", "lang": "und", "spk": "unknown"}
+            small = {key: columns.as_text(record.get(key)) or own for key, own in defaults.items()}
+            small = {"nf": len(record.get(encoding.MEL, ())), **small}
+        else:
+            small = {k: v for k, v in record.items() if isinstance(v, str | int | float | np.number)}
+        return {**small, "id": name, "split": split}
+
+    def _write_file(
+        self, number: int, split: str, pairs: list[tuple[Record, Record]], kinds: dict[str, str]
+    ) -> dict[str, Any]:
+        records, writer = [record for record, _ in pairs], WRITERS[self.options.to]
+        own: dict[str, str] = {}
+        for record in records:
+            encoding.widen(own, {key: encoding.kind_of(key, v) for key, v in record.items()})
+        encoding.widen(kinds, own)
+        base = f"shard-{number:0{max(5, len(str(self.num_shards - 1)))}}.{writer.extension}"
+        name = os.path.join(_folder_of(split), base)
+        with self.folder.scratch() as scratch:
+            entry = writer.write(path := os.path.join(scratch, base), records, own)
+            size = os.path.getsize(path)
+            self.folder.put(path, name)
+        listed = {"name": name, "split": split, "records": len(records), "bytes": size}
+        return {"listed": listed, "entry": entry, "labels": [labels for _, labels in pairs]}
+
+
+def _folder_of(split: str) -> str:
+    """Returns a split's name, or something like it if that is no safe name for a folder."""
+    safe = re.sub(r"^\.|[^\w.-]|\.(?=json)", "_", split, flags=re.ASCII)[:100]
+    return split if safe == split else f"{safe}-{digest(split)[:8]}"
+
+
+def _where(error: Exception) -> str:
+    """Says where in the user's function an error arose."""
+    frames = traceback.extract_tb(error.__traceback__)[1:2]
+    return "".join(f", at {frame.filename}:{frame.lineno}" for frame in frames)

@@ -1,0 +1,133 @@
+"""What a run may write, and what an earlier one has left to do."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from input_pipeline.config.common import SourceConfig
+from input_pipeline.errors import ConfigError, DataError, printable
+from input_pipeline.preparation import encoding, finishing
+from input_pipeline.preparation.folder import WORK, Folder
+from input_pipeline.preparation.job import Job, receipt_name
+from input_pipeline.preparation.options import Factory, Options, name_of
+from input_pipeline.sources import prepared
+from input_pipeline.sources.embedded import Embedded
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.source import Indexed, Source, View
+from input_pipeline.sources.table import Table
+from input_pipeline.storage.arrays import digest
+from input_pipeline.storage.files import Files, absolute
+from input_pipeline.storage.remote import is_remote
+
+_SOURCE_SETTINGS = ("split", "subset", "lang", "spk", "case", "text_key", "file_key")
+
+
+def folder_for(out: str, data: SourceConfig) -> Folder:
+    """Returns the folder at `out`, unless it holds anything that `prepare` did not write."""
+    if not out or ("://" in out and not out.startswith(("s3://", "gs://", "az://"))):
+        raise ConfigError(f"out={out!r:.80} is not valid. Give a folder, or an s3, gs or az URL.")
+    folder = Folder(absolute(out))
+    if _note_in(folder) is None and folder.holds_anything():
+        raise ConfigError(f"{folder.path} exists, and is never overwritten. Choose another --out.")
+    if data.path and f"{_real(folder.path)}/".startswith(f"{_real(absolute(data.path))}/"):
+        raise ConfigError(f"{folder.path} is inside the dataset. Choose an --out beside it.")
+    return folder
+
+
+def _real(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)
+
+
+def settings_of(
+    source: Source, data: SourceConfig, work: encoding.Work, factory: Factory | None, options: Options
+) -> dict[str, Any]:
+    """Returns all that decides the output, as JSON. Where the data is, and the workers, do not."""
+    inner, facts = _innermost(source), [source.identity]
+    if isinstance(inner, Indexed):
+        digests = inner.index.facts["digests"]
+        facts += [digests[name] for name in sorted(digests) if name != "path"]
+    elif isinstance(inner, Table):
+        facts.append(digest([shard.split for shard in inner.shards]))
+    settings = {
+        "to": options.to,
+        "data": f"{len(source)} records, {digest(facts)}",
+        **{name: getattr(data, name) for name in _SOURCE_SETTINGS},
+        **dataclasses.asdict(work),
+        "transform": name_of(factory) if factory else "",
+        "validation_fraction": options.validation_fraction,
+        "shuffle": options.shuffle,
+        "seed": options.seed * options.shuffle,
+        "shard_records": options.shard_records,
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def directory_for(source: Source) -> str:
+    """Returns the working directory if a manifest's paths may depend on it, and else ""."""
+    inner = _innermost(source)
+    if not isinstance(inner, Listing) or isinstance(inner, Embedded) or is_remote(inner.path):
+        return ""
+    first = inner.index.cells["path"][0]
+    folder = inner.path if os.path.isdir(inner.path) else os.path.dirname(inner.path)
+    is_here = first.startswith(f"{os.getcwd()}/") and not first.startswith(f"{folder}/")
+    return os.getcwd() if is_here else ""
+
+
+def _innermost(source: Source) -> Source:
+    while isinstance(source, View):
+        source = source.inner
+    return source
+
+
+def _note_in(folder: Folder) -> dict[str, Any] | None:
+    files = Files()  # A new one, which has not seen these files before.
+    notes = (prepared.read_note(files, folder.path_of(n)) for n in (prepared.MANIFEST, prepared.UNFINISHED))
+    return next(filter(None, notes), None)
+
+
+def earlier_run(folder: Folder, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the manifest or the note that is there. Refuses one with other settings."""
+    note = _note_in(folder)
+    if note is None:
+        return None
+    changes = [
+        f"{name} was {note['settings'].get(name)!r}, and is now {value!r}"
+        for name, value in settings.items()
+        if value != note["settings"].get(name) and (value or name != "shard_records")
+    ]
+    if changes:
+        remedy = "" if "shards" in note else f" {prepared.how_to_finish(note, folder.path)}"
+        raise ConfigError(
+            printable(
+                f"{folder.path} holds a run with other settings ({'; '.join(changes)}), and is "
+                f"never overwritten. Choose another --out.{remedy}"
+            )
+        )
+    return note
+
+
+def missing_shards(job: Job) -> tuple[list[int], dict[str, str]]:
+    """Returns the shards that lack a receipt or a file, and the kinds of the others' columns."""
+    held, sizes = job.folder.sizes(WORK), job.folder.sizes()
+    numbers = [number for number in range(job.num_shards) if receipt_name(number) in held]
+    missing, kinds = set(range(job.num_shards)), dict[str, str]()
+    for number, receipt in zip(numbers, finishing.receipts(job.folder, numbers), strict=True):
+        listed = [file["listed"] for file in receipt["files"]]
+        if all(sizes.get(own["name"]) == own["bytes"] for own in listed):
+            missing.remove(number)
+            encoding.widen(kinds, receipt["kinds"])
+    return sorted(missing), kinds
+
+
+def check_whole(folder: Folder, manifest: Mapping[str, Any]) -> None:
+    """Raises DataError if a file of a finished dataset is gone, or has changed its size."""
+    sizes = folder.sizes()
+    listed = {**manifest["files"], **{own["name"]: own["bytes"] for own in manifest["shards"]}}
+    for name, size in listed.items():
+        if name != finishing.REPORT and sizes.get(name) != size:
+            raise DataError(
+                f"{folder.path_of(name)} was changed or deleted after the dataset was finished. "
+                "Restore it, or choose another --out."
+            )
