@@ -16,6 +16,7 @@ from input_pipeline.delivery import pickling
 from input_pipeline.errors import ConfigError, PipelineError, StorageError, import_extra
 from input_pipeline.preparation.job import Done, Job
 from input_pipeline.records import Array
+from input_pipeline.sources.source import Source
 from input_pipeline.storage import local
 from input_pipeline.storage.arrays import Arrays
 
@@ -33,7 +34,7 @@ def run(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
     with _connected(ray, options.ray_address):
         # With GPUs, Ray would by default give each task a new process.
         task = ray.remote(num_gpus=options.ray_gpus, max_retries=_RETRIES, max_calls=0)(_write)
-        start = functools.partial(task.remote, uuid.uuid4().hex, ray.put((pickled, indexes_of(job))))
+        start = functools.partial(task.remote, uuid.uuid4().hex, ray.put((pickled, indexes_of(job.source))))
         running: list[Any] = []
         try:
             while True:
@@ -76,7 +77,7 @@ def _connected(ray: Any, address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def indexes_of(job: Job) -> dict[str, Array]:
+def indexes_of(source: Source) -> dict[str, Array]:
     """Returns the cached indexes that the source pickles as paths, which other nodes lack."""
     found = {}
 
@@ -86,18 +87,22 @@ def indexes_of(job: Job) -> dict[str, Array]:
                 found[value.path] = local.map_file(value.path)
             return super().reducer_override(value)
 
-    Finder(io.BytesIO()).dump(job.source)
+    Finder(io.BytesIO()).dump(source)
     return found
+
+
+def unpack(pickled: bytes, indexes: Mapping[str, Array]) -> Any:
+    """Saves the indexes that this node lacks, and then unpickles what needs them."""
+    for path, data in indexes.items():
+        if not os.path.exists(path):
+            remedy = "Set cache.dir to a folder that every node can write."
+            with local.writing(path, remedy), local.atomic_file(path) as file:
+                file.write(data.data)
+    return pickle.loads(pickled)
 
 
 def _write(token: str, payload: tuple[bytes, Mapping[str, Array]], number: int) -> Done:
     if token not in _jobs:
         _jobs.clear()
-        pickled, indexes = payload
-        for path, data in indexes.items():
-            if not os.path.exists(path):
-                remedy = "Set cache.dir to a folder that every node can write."
-                with local.writing(path, remedy), local.atomic_file(path) as file:
-                    file.write(data.data)
-        _jobs[token] = pickle.loads(pickled)
+        _jobs[token] = unpack(*payload)
     return _jobs[token].write(number)

@@ -185,6 +185,11 @@ class Job:
                 "a function of no arguments that returns a function of a record."
             ) from error
         transform: Callable[[Record], Record | None] = getattr(function, "map", function)
+        if not callable(transform):
+            raise ConfigError(
+                f"Setting the transform up gave {type(function).__name__!r}, not a function of a "
+                "record. Return one."
+            )
         return transform
 
     def _transformed(self, record: Record, row: int) -> Record | None:
