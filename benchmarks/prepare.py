@@ -37,7 +37,9 @@ def with_lhotse(folder, jobs, alike=True):
         name, seconds = row["audio_filepath"], row["duration"]
         source = lhotse.AudioSource("file", [0], name)
         samples = round(seconds * audio.RATE)
-        return lhotse.Recording(name.rpartition("/")[2], [source], audio.RATE, samples, seconds).to_cut()
+        return lhotse.Recording(
+            name.rpartition("/")[2], [source], audio.RATE, samples, seconds
+        ).to_cut()
 
     torch.set_num_threads(1)
     cuts, config = lhotse.CutSet.from_cuts(map(cut_of, _rows(folder))), lhotse.FbankConfig()

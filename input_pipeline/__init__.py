@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from input_pipeline.batching.by_length import batch_by_length
     from input_pipeline.delivery.sampler import BatchSampler
     from input_pipeline.pipeline import Pipeline, build
+    from input_pipeline.preparation.conversion import prepare
     from input_pipeline.transforms.image import normalize_images
     from input_pipeline.transforms.prior import alignment_prior
 
@@ -39,6 +40,7 @@ __all__ = [
     "for_evaluation",
     "load_config",
     "normalize_images",
+    "prepare",
     "sources",
     "transforms",
 ]
@@ -51,6 +53,7 @@ _LAZY = {
     "batch_by_length": "batching.by_length",
     "build": "pipeline",
     "normalize_images": "transforms.image",
+    "prepare": "preparation.conversion",
 }
 
 

@@ -36,7 +36,7 @@ def _importable(name: str) -> bool:
     return any(finder.find_spec(name, None) for finder in sys.meta_path)
 
 
-def dumps(dataset: Any) -> bytes:
+def dumps(dataset: Any, otherwise: str = "set loader.processes=0") -> bytes:
     """Pickles `dataset`, or raises ConfigError that says what cannot be."""
     file = io.BytesIO()
     with _registry_lock:
@@ -46,7 +46,7 @@ def dumps(dataset: Any) -> bytes:
         except Exception as error:
             raise ConfigError(
                 f"Your source, tokenizer or transforms cannot go to a worker process ({error}). "
-                "Open files and models on first use, or set loader.processes=0."
+                f"Open files and models on first use, or {otherwise}."
             ) from error
         finally:
             for module in pickler.registered:

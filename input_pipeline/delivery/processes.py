@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from input_pipeline import activity, memory
@@ -32,6 +32,7 @@ _BOOT = (
     "from input_pipeline.delivery import child; child.main(*arguments)"
 )
 _MAX_IDLE_BLOCKS = 2
+_ON_CPU = {"JAX_PLATFORMS": "cpu"}
 _PATIENCE_SECONDS = 5.0
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -94,7 +95,7 @@ class Child:
     Methods that talk to it raise EOFError or ConnectionError once it has died.
     """
 
-    def __init__(self, stdout: int | None = None) -> None:
+    def __init__(self, stdout: int | None = None, variables: Mapping[str, str] = _ON_CPU) -> None:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
@@ -107,7 +108,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 pass_fds=descriptors,
-                env={**dict.fromkeys(_THREAD_POOLS, "1"), **os.environ, "JAX_PLATFORMS": "cpu"},
+                env={**dict.fromkeys(_THREAD_POOLS, "1"), **os.environ, **variables},
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
         shared, descriptor = new_memory(activity.BOARD_BYTES)

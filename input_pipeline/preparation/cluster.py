@@ -34,7 +34,9 @@ def run(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
     with _connected(ray, options.ray_address):
         # With GPUs, Ray would by default give each task a new process.
         task = ray.remote(num_gpus=options.ray_gpus, max_retries=_RETRIES, max_calls=0)(_write)
-        start = functools.partial(task.remote, uuid.uuid4().hex, ray.put((pickled, indexes_of(job.source))))
+        start = functools.partial(
+            task.remote, uuid.uuid4().hex, ray.put((pickled, indexes_of(job.source)))
+        )
         running: list[Any] = []
         try:
             while True:

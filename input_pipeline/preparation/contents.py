@@ -12,10 +12,11 @@ from input_pipeline.config.robot import RobotConfig
 from input_pipeline.config.speech import SpeechConfig
 from input_pipeline.config.speech_text import Audio, SpeechTextConfig
 from input_pipeline.errors import FAULTS, ConfigError, DataError
-from input_pipeline.formats import images, tensor_file
+from input_pipeline.formats import audio, images, tensor_file
 from input_pipeline.preparation import readers
 from input_pipeline.preparation.encoding import FEATURES, MEL, TOKENS, Work
-from input_pipeline.preparation.options import Format
+from input_pipeline.preparation.options import Format, Options
+from input_pipeline.records import Array
 from input_pipeline.sources import columns, embedded, layouts
 from input_pipeline.sources.custom import Unindexed
 from input_pipeline.sources.listing import Listing
@@ -44,13 +45,14 @@ def recipe_of(config: Config) -> str:
 
 
 def open_contents(
-    data: SourceConfig, config: Config | None, to: Format, files: Files, transforms: bool
+    data: SourceConfig, config: Config | None, options: Options, files: Files, transforms: bool
 ) -> tuple[Source, Work]:
     """Opens all splits, or those that `data` names, as the records that a user's transform gets.
 
     Args:
         transforms: Whether there is such a transform. It needs pixels and samples, not files.
     """
+    to = options.to
     work = _work(SpeechConfig() if config is None and to == Format.MELS else config)
     if to == Format.MELS and work.features != "vocos":
         raise ConfigError(
@@ -69,6 +71,8 @@ def open_contents(
         source = layouts.open_source(data, "", files)
     if not len(source):
         raise DataError(f"{source.path} has no records{data.split and ' in ' + data.split}.")
+    if options.shuffle and isinstance(source, Table):
+        source.expect_scattered_reads()
     # A codec's transform may well start from audio.
     if not work.kind or (work.kind == "codec_emb" and transforms):
         work = dataclasses.replace(work, kind=_kind_of(source))
@@ -169,19 +173,23 @@ def _kind_of_files(listing: Listing) -> str:
     cause = ""
     for row in rows:
         try:
-            data = listing.data(row)
+            return _kind_of_file(listing.data(row), listing.index.cells["path"][row])
         except FAULTS:
             raise
         except DataError as error:
             cause = str(error)
-            continue
-        if not isinstance(data, bytes | memoryview):
-            return "codec_emb"
+    raise DataError(
+        f"{listing.path}: none of its first records is audio, an image or a tensor. {cause}"
+    )
+
+
+def _kind_of_file(data: bytes | memoryview | Array, name: str) -> str:
+    if isinstance(data, bytes | memoryview):
         if images.is_image(data):
             return "image"
         try:
-            tensor_file.load(data, "")
+            tensor_file.load(data, name)
         except DataError:
+            audio.read_header(data, name)
             return "audio"
-        return "codec_emb"
-    raise DataError(f"{listing.path}: none of its first records can be read. {cause}")
+    return "codec_emb"

@@ -19,14 +19,13 @@ import numpy as np
 from input_pipeline import progress
 from input_pipeline.config.common import Config, SourceConfig, usable_cores
 from input_pipeline.config.section import validated
-from input_pipeline.errors import ConfigError, StorageError, import_extra
+from input_pipeline.errors import StorageError, import_extra
 from input_pipeline.preparation import cluster, contents, encoding, finishing, resuming, workers
-from input_pipeline.preparation.folder import WORK, Folder
+from input_pipeline.preparation.folder import WORK
 from input_pipeline.preparation.job import Done, Job, read_all
 from input_pipeline.preparation.options import Factory, Format, Options, command_for, load_factory
 from input_pipeline.sources import prepared
 from input_pipeline.sources.screening import Screen
-from input_pipeline.sources.source import Source
 from input_pipeline.storage.files import Files, absolute
 
 _logger = logging.getLogger(__name__)
@@ -91,7 +90,7 @@ def prepare(
     folder = resuming.folder_for(os.fspath(out), data)
 
     files = Files(config.cache if config else None)
-    source, work = contents.open_contents(data, config, options.to, files, bool(factory))
+    source, work = contents.open_contents(data, config, options, files, bool(factory))
     skipped = Screen(config).skipped([source])
     note = {
         "written_by": prepared.WRITER,
@@ -108,9 +107,8 @@ def prepare(
 def _run(job: Job, note: dict[str, Any]) -> dict[str, Any]:
     folder, settings = job.folder, note["settings"]
     earlier = resuming.earlier_run(folder, settings)
-    settings["shard_records"] = job.options.shard_records = (
-        job.options.shard_records
-        or (earlier["settings"]["shard_records"] if earlier else _shard_records(job))
+    settings["shard_records"] = job.options.shard_records = job.options.shard_records or (
+        earlier["settings"]["shard_records"] if earlier else _shard_records(job)
     )
     if earlier and "shards" in earlier:
         resuming.check_whole(folder, earlier)
@@ -153,7 +151,9 @@ def _records(job: Job, shards: Iterator[Done], total: int, kinds: dict[str, str]
         if now - logged >= _LOG_SECONDS and not sys.stderr.isatty():
             rate, logged = count / (now - began), now
             left = datetime.timedelta(seconds=round((total - count) / rate))
-            _logger.info("%s", f"Prepared {count:,} of {total:,} records, {rate:,.0f}/s, {left} left.")
+            _logger.info(
+                "%s", f"Prepared {count:,} of {total:,} records, {rate:,.0f}/s, {left} left."
+            )
         yield from itertools.repeat(None, size)
 
 

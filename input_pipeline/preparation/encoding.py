@@ -60,7 +60,7 @@ def encode(record: Record, work: Work) -> Record:
     if work.kind == "columns":
         return record
     rate = record.pop("sample_rate", work.sample_rate)
-    if "mel" in record:
+    if np.shape(record.get("mel"))[1:] == (mel_store.NUM_BINS,):
         record[MEL] = record.pop("mel")
     if rate and "waveform" in record:
         record.update(_from_waveform(np.asarray(record.pop("waveform")), rate, work, record))
@@ -84,7 +84,10 @@ def _from_waveform(waveform: Array, rate: int, work: Work, record: Record) -> Re
             f"A waveform is {waveform.dtype} {list(waveform.shape)}. Give floats, of one channel."
         )
     waveform = _checked(waveform.astype(np.float32, copy=False), "waveform")
-    waveform, rate = audio.resample(waveform, rate, work.sample_rate or rate), work.sample_rate or rate
+    waveform, rate = (
+        audio.resample(waveform, rate, work.sample_rate or rate),
+        work.sample_rate or rate,
+    )
     values: Record = {"duration": len(waveform) / rate}
     if not work.features:
         values["audio"] = _audio_file(waveform, rate)
@@ -114,7 +117,9 @@ def jpeg_of(pixels: Array) -> bytes:
         raise ConfigError(f"An image is {pixels.dtype}. Give uint8 pixels, or a file's bytes.")
     rgb = np.ascontiguousarray(images.as_rgb(pixels, "image"))
     try:
-        return bytes(simplejpeg.encode_jpeg(rgb, _JPEG_QUALITY, colorsubsampling="444", fastdct=False))
+        return bytes(
+            simplejpeg.encode_jpeg(rgb, _JPEG_QUALITY, colorsubsampling="444", fastdct=False)
+        )
     except ValueError as error:
         raise DataError(f"its image of {list(rgb.shape)} cannot be a JPEG: {error}") from None
 

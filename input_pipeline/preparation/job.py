@@ -51,14 +51,12 @@ def receipt_name(number: int) -> str:
 
 
 def is_held_out(record_id: str, validation_fraction: float) -> bool:
-    """Whether a record is held out. Its id alone decides, so that this stays as the corpus grows."""
+    """Whether a record is held out. Its id alone decides, so this stays as the corpus grows."""
     draw = int.from_bytes(hashlib.sha256(record_id.encode()).digest()[:6], "big") / 2**48
     return draw < validation_fraction
 
 
-def read_all(
-    source: Source, rows: Sequence[int]
-) -> Generator[Record | DataError, None, None]:
+def read_all(source: Source, rows: Sequence[int]) -> Generator[Record | DataError, None, None]:
     """Yields each record, or why it is bad. Remote ones are fetched side by side."""
 
     def attempt(row: int) -> Record | DataError:
@@ -215,12 +213,17 @@ class Job:
             split = "train"
         if split.startswith("train") and is_held_out(name, fraction):
             split = "validation"
+        small: Record = {}
         if self.options.to == Format.MELS:
-            defaults = {"text": "", "lang": "und", "spk": "unknown"}
-            small = {key: columns.as_text(record.get(key)) or own for key, own in defaults.items()}
-            small = {"nf": len(record.get(encoding.MEL, ())), **small}
+            small["nf"] = len(record.get(encoding.MEL, ()))
+            for key, default in {"text": "", "lang": "und", "spk": "unknown"}.items():
+                small[key] = columns.as_text(record.get(key)) or default
         else:
-            small = {k: v for k, v in record.items() if isinstance(v, str | int | float | np.number)}
+            for key, value in record.items():
+                if key.lower() in columns.TEXT:
+                    small[key] = columns.as_text(value)
+                elif isinstance(value, str | int | float | np.number):
+                    small[key] = value
         return {**small, "id": name, "split": split}
 
     def _write_file(

@@ -23,7 +23,9 @@ class Labelled(View):
 
     def __init__(self, source: Source, config: SourceConfig) -> None:
         super().__init__(source)
-        self._known = {k: list(v) for k, v in config.index.items() if k in ("id", "text", "lang", "spk")}
+        self._known = {
+            k: list(v) for k, v in config.index.items() if k in ("id", "text", "lang", "spk")
+        }
         self._fixed = {key: value for key in ("lang", "spk") if (value := getattr(config, key))}
 
     def read(self, row: int) -> Record:
@@ -32,7 +34,7 @@ class Labelled(View):
 
 
 class Sounds(View):
-    """Labels, with a `waveform` and its `sample_rate`, or the `audio` file if nothing changes it."""
+    """Labels, with a `waveform` and its `sample_rate`, or the `audio` file if that is kept."""
 
     def __init__(self, listing: Listing, sample_rate: int, decodes: bool) -> None:
         """A `sample_rate` of 0 keeps each file's own."""
@@ -91,7 +93,9 @@ class Images(View):
 
         work, value = self._work, record.get("image")
         if work.crop != "random":
-            pixels: Array = image.DecodeImage(work.image_size[0], work.crop, work.exact).map(record)["image"]
+            pixels: Array = image.DecodeImage(work.image_size[0], work.crop, work.exact).map(
+                record
+            )["image"]
             return pixels
         side = work.image_size[0] * _ROOM_FOR_CROPS
         if isinstance(value, bytes | memoryview):

@@ -41,7 +41,11 @@ def _real(path: str) -> str:
 
 
 def settings_of(
-    source: Source, data: SourceConfig, work: encoding.Work, factory: Factory | None, options: Options
+    source: Source,
+    data: SourceConfig,
+    work: encoding.Work,
+    factory: Factory | None,
+    options: Options,
 ) -> dict[str, Any]:
     """Returns all that decides the output, as JSON. Where the data is, and the workers, do not."""
     inner, facts = _innermost(source), [source.identity]
@@ -83,7 +87,10 @@ def _innermost(source: Source) -> Source:
 
 def _note_in(folder: Folder) -> dict[str, Any] | None:
     files = Files()  # A new one, which has not seen these files before.
-    notes = (prepared.read_note(files, folder.path_of(n)) for n in (prepared.MANIFEST, prepared.UNFINISHED))
+    notes = (
+        prepared.read_note(files, folder.path_of(n))
+        for n in (prepared.MANIFEST, prepared.UNFINISHED)
+    )
     return next(filter(None, notes), None)
 
 

@@ -13,6 +13,7 @@ from input_pipeline.errors import DataError
 from input_pipeline.preparation.job import Done, Job
 
 _POLL_SECONDS = 0.02
+_STDERR = 2  # What a transform prints must not mix with a command's JSON.
 
 
 def run(job: Job, numbers: Sequence[int], count: int) -> Generator[Done, None, None]:
@@ -37,7 +38,7 @@ def run(job: Job, numbers: Sequence[int], count: int) -> Generator[Done, None, N
                     if slot not in in_hand and waiting:
                         in_hand[slot] = waiting.popleft()
                         if slot not in children:
-                            children[slot] = Child(environment=_environment(job, slot))
+                            children[slot] = Child(_STDERR, _environment(job, slot))
                             children[slot].assign(pickled)
                         children[slot].ask(functools.partial(_write, in_hand[slot]))
                 except (EOFError, ConnectionError):

@@ -10,8 +10,8 @@ import numpy as np
 
 from input_pipeline.errors import ConfigError, import_extra
 from input_pipeline.formats import tf_example
-from input_pipeline.preparation.options import Format
 from input_pipeline.preparation.encoding import MEL
+from input_pipeline.preparation.options import Format
 from input_pipeline.records import Array, Record
 from input_pipeline.sources import mel_store
 

@@ -23,6 +23,7 @@ from input_pipeline.sources import (
     mds,
     mel_store,
     parquet,
+    prepared,
     shard_files,
     sidecars,
     tfds,
@@ -35,6 +36,7 @@ from input_pipeline.storage.remote import RefusedError, is_web
 _logger = logging.getLogger(__name__)
 
 LAYOUTS = [
+    prepared.LAYOUT,
     mel_store.LAYOUT,
     mds.LAYOUT,
     ljspeech.LAYOUT,
@@ -104,7 +106,9 @@ def place_of(config: SourceConfig, split: str, files: Files) -> Place:
         names = {name: False for name in markers if _is_served(f"{path}/{name}", files)} or None
     if names is None and files.require(path).is_folder:
         names = files.names(path)
-    return Place(path, names, config, split, files)
+    place = Place(path, names, config, split, files)
+    prepared.refuse_unfinished(place)
+    return place
 
 
 def _is_served(url: str, files: Files) -> bool:
@@ -122,7 +126,8 @@ def _detect(place: Place) -> Layout | None:
     if place.config.format not in by_name:
         hint = suggest(place.config.format, by_name)
         raise ConfigError(f"{place.path}: format={place.config.format!r} is unknown. {hint}")
-    return by_name[place.config.format]
+    # Its manifest says how the format lies there: a mel store may be in many files.
+    return prepared.LAYOUT if prepared.LAYOUT.matches(place) else by_name[place.config.format]
 
 
 def _first_match(place: Place) -> Layout | None:

@@ -28,9 +28,16 @@ def _encoded(data: bytes | memoryview) -> Any:
 class Mds(Packed):
     """Any MDS dataset. Downloaded and unpacked shards are checked against the index's hashes."""
 
-    def __init__(self, place: Place, decode_image: DecodeImage = _encoded) -> None:
+    def __init__(
+        self,
+        place: Place,
+        decode_image: DecodeImage = _encoded,
+        folders: Mapping[str, str] | None = None,
+    ) -> None:
+        """`folders` maps the subfolders with an index to their splits, if those are known."""
         folder = os.path.dirname(place.path) if place.names is None else place.path
-        parts = {"": ""} if place.names is None or INDEX in place.names else _split_folders(place)
+        is_whole = place.names is None or INDEX in place.names
+        parts = folders or ({"": ""} if is_whole else _split_folders(place))
         shards = []
         for name, split in (parts or {"": ""}).items():
             index = place.path if place.names is None else os.path.join(folder, name, INDEX)

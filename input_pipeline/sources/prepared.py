@@ -12,7 +12,7 @@ from input_pipeline.errors import DataError, StorageError, printable
 from input_pipeline.formats import tensor_file, text
 from input_pipeline.formats.containers import escapes
 from input_pipeline.records import Record
-from input_pipeline.sources import mel_store
+from input_pipeline.sources import corpus_splits, mel_store
 from input_pipeline.sources.array_records import ArrayRecords
 from input_pipeline.sources.entry import Entry
 from input_pipeline.sources.index import Kind
@@ -173,7 +173,7 @@ def _open(place: Place) -> Source:
     if manifest is None:
         raise DataError(f"{path}: prepare wrote no such file. Check the path.")
     try:
-        form, kinds = manifest["format"], dict(manifest["columns"])
+        form, kinds, splits = manifest["format"], dict(manifest["columns"]), manifest["splits"]
         listed = [
             (_inside(own["name"]), int(own["records"]), str(own["split"]), int(own["bytes"]))
             for own in manifest["shards"]
@@ -182,9 +182,10 @@ def _open(place: Place) -> Source:
             raise ValueError(f"its format is {form!r:.40}")
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} is damaged ({error!r}). Copy it again.") from None
-    if form == "mels" and not listed:
-        return mel_store.LAYOUT.open(place)
     if form == "mels":
+        place = corpus_splits.narrowed(place, splits)  # As its origin, it may have "dev-clean".
+        if not listed:
+            return mel_store.LAYOUT.open(place)
         sizes = {name: size for name, _, _, size in listed}
         return MelShards(place, sizes, sum(count for _, count, _, _ in listed))
     table: Table

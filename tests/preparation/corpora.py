@@ -57,7 +57,9 @@ def lines_of(path):
 
 def rows_from(path, recipe, split="train", **settings):
     """Returns each record of a split as the recipe gives it: a batch of one, in file order."""
-    config = config_for(str(path), recipe=recipe, batch__row_multiple=1, batch__max_shapes=1, **settings)
+    config = config_for(
+        str(path), recipe=recipe, batch__row_multiple=1, batch__max_shapes=1, **settings
+    )
     config.set_batch_size(1)
     with ip.build(ip.for_evaluation(config, split)).to_numpy() as batches:
         return list(batches)

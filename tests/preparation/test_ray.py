@@ -28,11 +28,15 @@ def loopback_only(home):
 
 def test_two_nodes_of_which_one_is_killed_write_what_one_process_writes(tmp_path):
     data = corpora.write_tensors(tmp_path / "in")
-    ip.prepare(data, tmp_path / "local", to="array_record", transform=make, shard_records=2, workers=1)
+    ip.prepare(
+        data, tmp_path / "local", to="array_record", transform=make, shard_records=2, workers=1
+    )
     script = corpora.ROOT / "tests/preparation/ray_run.py"
     with tempfile.TemporaryDirectory() as home:  # The paths of Ray's sockets must be short.
         command = [sys.executable, script, data, tmp_path]
-        run = subprocess.run(command, env=loopback_only(home), capture_output=True, text=True, timeout=280)
+        run = subprocess.run(
+            command, env=loopback_only(home), capture_output=True, text=True, timeout=280
+        )
     assert run.returncode == 0, run.stderr
     assert (tmp_path / "stuck").exists()
     assert sorted((tmp_path / "set_up").read_text().splitlines()) == ["head 0", "second 0"]

@@ -82,7 +82,9 @@ def test_a_run_that_is_killed_is_refused_by_readers_and_finished_by_their_comman
     command = [sys.executable, MAIN, *words, f"--out={out}", "--workers=2"]
     with subprocess.Popen(command, env=corpora.environment()) as run:
         try:
-            while len(list(out.glob(".preparing/*.json"))) < 5 or not (tmp_path / "waiting").exists():
+            while (
+                len(list(out.glob(".preparing/*.json"))) < 5 or not (tmp_path / "waiting").exists()
+            ):
                 assert run.poll() is None
                 time.sleep(0.05)
             assert "Another process is writing" in error_of(*words, f"--out={out}")
@@ -193,7 +195,9 @@ def test_the_shuffle_is_global_and_depends_on_the_seed_alone(tmp_path):
 
     def order(seed, size):
         out = tmp_path / f"{seed}-{size}"
-        ip.prepare(data, out, to="array_record", shuffle=True, seed=seed, shard_records=size, workers=1)
+        ip.prepare(
+            data, out, to="array_record", shuffle=True, seed=seed, shard_records=size, workers=1
+        )
         return numbers_in(out)
 
     first = order(0, 10)

@@ -187,7 +187,9 @@ def test_a_list_of_links_is_fetched_once_and_the_dead_are_reported(server, tmp_p
     assert [(line["path"][-2:], "404" in line["cause"]) for line in bad] == [("/1", 1), ("/3", 0)]
     records = list(ip.sources.read_images(tmp_path / "out"))
     assert [record["text"] for record in records] == ["c0", "c2"]
-    assert Image.open(io.BytesIO(records[1]["image"])).getpixel((9, 9))[0] == pytest.approx(200, abs=2)
+    assert Image.open(io.BytesIO(records[1]["image"])).getpixel((9, 9))[0] == pytest.approx(
+        200, abs=2
+    )
 
 
 def test_plain_grain_reads_our_array_records(speech, tmp_path):
@@ -197,7 +199,12 @@ def test_plain_grain_reads_our_array_records(speech, tmp_path):
     paths = sorted(map(str, tmp_path.glob("train/*.array_record")))
     dataset = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
     examples = [e.features.feature for e in dataset.map(tf_example_pb2.Example.FromString)]
-    assert [e["text"].bytes_list.value[0].decode() for e in examples] == ["é 0", "é 1", "é 3", "é 4"]
+    assert [e["text"].bytes_list.value[0].decode() for e in examples] == [
+        "é 0",
+        "é 1",
+        "é 3",
+        "é 4",
+    ]
     assert examples[2]["audio"].bytes_list.value[0] == (speech / "u3.wav").read_bytes()
     from array_record.python.array_record_module import ArrayRecordReader
 
@@ -210,7 +217,10 @@ def test_mosaicml_streaming_reads_our_mds(speech, tmp_path):
     prepare(speech, tmp_path, "mds", "speech_text", sample_rate=22_050)
     samples = list(streaming.LocalDataset(str(tmp_path), split="train"))
     assert [sample["id"] for sample in samples] == ["u0", "u1", "u3", "u4"]
-    found, expected = soundfile.read(io.BytesIO(samples[2]["audio"])), soundfile.read(speech / "u3.wav")
+    found, expected = (
+        soundfile.read(io.BytesIO(samples[2]["audio"])),
+        soundfile.read(speech / "u3.wav"),
+    )
     np.testing.assert_equal(found, expected)
 
 
@@ -221,9 +231,9 @@ def test_every_kind_of_value_comes_back(tmp_path, to):
 
     def record(i):
         return {
-            **{"text": "", "count": 2**40 + i, "time": 1e9 + 0.001 * i, "mixed": [1, 0.5][i // 4]},
-            **{"flag": i == 1, "nested": {"a": [i, None]}, "raw": b"\xff" * (i + 1)},
-            **{"sometimes": None if i % 2 else "x", "array": np.arange(i + 1, dtype=">i2")[None]},
+            "text": "", "count": 2**40 + i, "time": 1e9 + 0.001 * i, "mixed": [1, 0.5][i // 4],
+            "flag": i == 1, "nested": {"a": [i, None]}, "raw": b"\xff" * (i + 1),
+            "sometimes": None if i % 2 else "x", "array": np.arange(i + 1, dtype=">i2")[None],
         }
 
     records = [record(i) for i in range(6)]
@@ -254,8 +264,12 @@ def test_golden_datasets_still_open_and_a_newer_one_is_refused(tmp_path, name):
     """Record i has i + 2 frames, filled with i + 0.5, and the last is for validation."""
     golden = corpora.ROOT / "tests/golden/prepared_v1" / name
     folder = shutil.copytree(golden, tmp_path / name)
-    rows = trimmed(rows_from(folder, "speech") + rows_from(folder, "speech", "validation"), "mel", "mlens")
-    assert [row["mel"].tolist() for row in rows] == [[[[i + 0.5] * 100] * (i + 2)] for i in range(3)]
+    rows = trimmed(
+        rows_from(folder, "speech") + rows_from(folder, "speech", "validation"), "mel", "mlens"
+    )
+    assert [row["mel"].tolist() for row in rows] == [
+        [[[i + 0.5] * 100] * (i + 2)] for i in range(3)
+    ]
     assert [row["tok"][0, 1:3].tolist() for row in rows] == [[117, 49 + i] for i in range(3)]
     manifest = json.loads((folder / "prepared.json").read_text())
     (folder / "prepared.json").write_text(json.dumps({**manifest, "version": 2}))
