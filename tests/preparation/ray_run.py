@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 import input_pipeline as ip
@@ -46,6 +47,11 @@ def kill_second_node():
         time.sleep(0.05)
     cluster.remove_node(second, allow_graceful=False)
 
+
+# With its dashboard and its statistics off, Ray still starts the dashboard's process, which asks
+# for cloud metadata and tells Ray's makers that statistics are off. No setting keeps it away.
+assert callable(Node.start_api_server)
+Node.start_api_server = lambda *_, **__: None
 
 cluster = Cluster()
 try:

@@ -15,9 +15,6 @@ def make():
 
 def loopback_only(home):
     """Returns an environment in which Ray asks no other host anything."""
-    # Without this file, even a Ray with no dashboard and no statistics asks for cloud metadata.
-    with open(f"{home}/ray_bootstrap_config.yaml", "w") as file:
-        file.write("provider: {type: local}\n")
     return corpora.environment(
         HOME=home,
         RAY_TMPDIR=home,
