@@ -6,7 +6,7 @@ import pathlib
 import statistics
 import tempfile
 
-from benchmarks import audio, codec, harness, images, planning, robot, speech
+from benchmarks import audio, codec, harness, images, planning, prepare, robot, speech
 
 WORKLOADS = {
     "speech": speech.WORKLOAD,
@@ -18,6 +18,8 @@ WORKLOADS = {
     "robot_cold_s3": robot.COLD,
     "large_images": images.LARGE,
     "web_images": images.WEB,
+    "prepare_mels": prepare.MELS,
+    "prepared_images": prepare.IMAGES,
     "planning": planning.WORKLOAD,
 }
 REPORTS = {

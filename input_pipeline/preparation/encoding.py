@@ -60,7 +60,7 @@ def encode(record: Record, work: Work) -> Record:
     if work.kind == "columns":
         return record
     rate = record.pop("sample_rate", work.sample_rate)
-    if np.shape(record.get("mel"))[1:] == (mel_store.NUM_BINS,):
+    if np.shape(record.get("mel", ()))[1:] == (mel_store.NUM_BINS,):
         record[MEL] = record.pop("mel")
     if rate and "waveform" in record:
         record.update(_from_waveform(np.asarray(record.pop("waveform")), rate, work, record))

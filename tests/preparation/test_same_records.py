@@ -153,8 +153,7 @@ def test_real_photographs_to_the_stated_loss(real_data, tmp_path, to, crop):
     prepare(origin, tmp_path / "out", to, "image_text", **settings)
     found, expected = (rows_from(p, "image_text", **settings) for p in (tmp_path / "out", origin))
     losses = [psnr(a.pop("image"), b.pop("image")) for a, b in zip(found, expected, strict=True)]
-    print(min(losses), np.median(losses))
-    assert min(losses) > 35
+    assert min(losses) > 39
     assert_same(found, expected)
 
 
@@ -231,9 +230,15 @@ def test_every_kind_of_value_comes_back(tmp_path, to):
 
     def record(i):
         return {
-            "text": "", "count": 2**40 + i, "time": 1e9 + 0.001 * i, "mixed": [1, 0.5][i // 4],
-            "flag": i == 1, "nested": {"a": [i, None]}, "raw": b"\xff" * (i + 1),
-            "sometimes": None if i % 2 else "x", "array": np.arange(i + 1, dtype=">i2")[None],
+            "text": "",
+            "count": 2**40 + i,
+            "time": 1e9 + 0.001 * i,
+            "mixed": [1, 0.5][i // 4],
+            "flag": i == 1,
+            "nested": {"a": [i, None]},
+            "raw": b"\xff" * (i + 1),
+            "sometimes": None if i % 2 else "x",
+            "array": np.arange(i + 1, dtype=">i2")[None],
         }
 
     records = [record(i) for i in range(6)]
