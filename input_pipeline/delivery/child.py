@@ -22,27 +22,45 @@ from input_pipeline.records import Array
 from input_pipeline.storage import objects
 
 STACK_SIGNAL = signal.SIGUSR1
-"""Makes a worker write its stack, even while it holds the GIL."""
+"""Makes a worker that holds the GIL write its stack. It may crash one that is running Python."""
 
 _PR_SET_PDEATHSIG = 1
 _SHARED_FROM = 256 << 10  # Smaller arrays are copied, so keeping one does not pin a whole block.
 
 
-def main(descriptor: int, stacks: int, parent: int) -> None:
-    """Serves steps until the parent hangs up or dies. Stacks go to the descriptor `stacks`."""
+def main(descriptor: int, bell: int, stacks: int, parent: int) -> None:
+    """Serves steps until the parent hangs up or dies.
+
+    Its stack goes to the descriptor `stacks` for each byte on `bell`, and in a crash.
+    """
     if sys.platform == "linux":  # This works even while a stuck record holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(descriptor, False)  # Or a program that we start would hide our death.
     faulthandler.enable(stacks)
     faulthandler.register(STACK_SIGNAL, stacks)
-    # An idle thread takes that signal, which would cut short a sleep of this one.
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    threading.Thread(target=_tell_stacks, args=[bell, stacks], daemon=True).start()
+    # That thread takes the signal too, which would cut short a sleep of this one.
     signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_SIGNAL])
     if os.getppid() == parent:
         try:
             _serve(Channel(socket.socket(fileno=descriptor)))
         except (EOFError, ConnectionError):
             return
+
+
+def frames_of(thread: threading.Thread) -> list[str]:
+    """Returns a thread's frames as faulthandler words them, innermost first."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return [
+        f'File "{own.f_code.co_filename}", line {line} in {own.f_code.co_name}'
+        for own, line in (traceback.walk_stack(frame) if frame else ())
+    ]
+
+
+def _tell_stacks(bell: int, stacks: int) -> None:
+    while os.read(bell, 1):
+        lines = "".join(f"  {frame}\n" for frame in frames_of(threading.main_thread()))
+        os.write(stacks, os.fsencode(f"\n\n{lines}"))
 
 
 def _serve(channel: Channel) -> None:

@@ -34,6 +34,7 @@ _BOOT = (
 _MAX_IDLE_BLOCKS = 2
 _ON_CPU = {"JAX_PLATFORMS": "cpu"}
 _PATIENCE_SECONDS = 5.0
+_GIL_SECONDS = 1.0
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -100,8 +101,10 @@ class Child:
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         self._channel = Channel(ours)
-        with theirs:
-            descriptors = [theirs.fileno(), self._stacks.fileno()]
+        self._bell, their_bell = socket.socketpair()
+        their_bell.settimeout(None)
+        with theirs, their_bell:
+            descriptors = [theirs.fileno(), their_bell.fileno(), self._stacks.fileno()]
             arguments = json.dumps([list(map(str, sys.path)), *descriptors, os.getpid()])
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, arguments],
@@ -153,16 +156,22 @@ class Child:
     def stack(self) -> list[str]:
         """Returns the frames of a process that is at work, innermost first. It goes on working."""
         self.last_stack()
-        self.process.send_signal(STACK_SIGNAL)
-        deadline, stack = time.monotonic() + _PATIENCE_SECONDS, []
-        # It is written bit by bit, and ends with the frame of `_BOOT`.
+        self._bell.send(b"?")
+        if stack := self._await_stack(_GIL_SECONDS):
+            return stack
+        self.process.send_signal(STACK_SIGNAL)  # It holds the GIL, so its frames stand still.
+        return self._await_stack(_PATIENCE_SECONDS)
+
+    def _await_stack(self, seconds: float) -> list[str]:
+        deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
+            # faulthandler writes bit by bit, down to the frame of `_BOOT` or to its limit.
             stack = _main_frames(self._unread_stacks())
             if stack and stack[-1].endswith(('"<string>", line 1 in <module>', "...")):
-                break
+                self.last_stack()
+                return stack
             time.sleep(0.01)
-        self.last_stack()
-        return stack
+        return []
 
     def last_stack(self) -> list[str]:
         """Returns the frames that it has written since the last call, as it does in a crash."""
@@ -179,6 +188,7 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # With any decoder that it started.
         self._channel.close()
+        self._bell.close()
         self._stacks.close()
         try:
             code = self.process.wait(_PATIENCE_SECONDS)
@@ -191,6 +201,6 @@ def _main_frames(dump: bytes) -> list[str]:
     """Returns the main thread's frames in what faulthandler wrote. It lists that thread last."""
     threads = [
         [line.strip() for line in block.splitlines() if line.startswith(("  File ", "  ..."))]
-        for block in dump.decode("ascii", "replace").split("\n\n")
+        for block in os.fsdecode(dump).split("\n\n")
     ]
     return next(filter(None, reversed(threads)), [])

@@ -201,7 +201,8 @@ class Debugger:
             stage = assignment.stage(trace.stage)
             self._findings.fail(Failure(Kind.BAD, None, stage, trace.failure, step=step))
             return
-        seconds = trace.seconds + self._transfer(trace.batch)
+        seconds = sum(sum(own.seconds.values()) for own in trace.visits)
+        seconds += self._transfer(trace.batch)
         self._findings.batch_seconds.append(seconds)
         first = f", first {assignment.spot(trace.numbers[0])}" if trace.numbers else ""
         _logger.info("batch %d: size %d, %.2f ms%s", step, len(trace.numbers), 1e3 * seconds, first)

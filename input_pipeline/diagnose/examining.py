@@ -1,7 +1,6 @@
 """What a worker of `debug` does: loads as in training, and takes a close look at each record."""
 
 import dataclasses
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -39,7 +38,6 @@ class Trace:
     bad: list[BadRecord] = dataclasses.field(default_factory=list)
     batch: Batch | None = None
     numbers: Sequence[int] = ()
-    seconds: float = 0.0
     failure: str = ""
     stage: int = activity.READ
 
@@ -140,7 +138,7 @@ class Subject(NamedTuple):
 
 def load_step(step: int, ended: frozenset[int], subject: Subject, board: memoryview) -> Trace:
     """The errand of loading a step."""
-    watch, began = Stopwatch(board, ended), time.perf_counter()
+    watch = Stopwatch(board, ended)
     trace = Trace(watch.visits)
     try:
         loaded = LocalWorker(subject.steps, cast(memoryview, watch)).load(step)
@@ -152,7 +150,7 @@ def load_step(step: int, ended: frozenset[int], subject: Subject, board: memoryv
         raise
     except Exception as error:
         trace.failure = printable(error) if isinstance(error, FAULTS) else cause_of(error)
-    trace.seconds, trace.stage = time.perf_counter() - began, watch[activity.STAGE]
+    trace.stage = watch[activity.STAGE]
     return trace
 
 

@@ -5,16 +5,15 @@ import dataclasses
 import functools
 import logging
 import queue
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from input_pipeline import activity
 from input_pipeline.daemons import Daemons
 from input_pipeline.delivery import pickling
+from input_pipeline.delivery.child import frames_of
 from input_pipeline.delivery.processes import Child
 from input_pipeline.delivery.workers import Errand
 from input_pipeline.diagnose.findings import Failure, Findings, Kind, Spot
@@ -94,11 +93,7 @@ class _Thread:
         return self._reply.result()
 
     def stack(self) -> list[str]:
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        return [
-            f'File "{own.f_code.co_filename}", line {line} in {own.f_code.co_name}'
-            for own, line in (traceback.walk_stack(frame) if frame else ())
-        ]
+        return frames_of(self._thread)
 
     def end(self) -> None:
         self.board[activity.CANCELLED] = 1

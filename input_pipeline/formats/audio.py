@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
@@ -24,6 +25,11 @@ _Count = TypeVar("_Count", int, Array)
 _SNDFILE_SYSTEM_ERROR = 2
 _SNDFILE_NOT_AUDIO = (1, 7)  # The second is for a name that ends in .mp3, and misleads in words.
 _UNKNOWN_LENGTH = 2**63 - 1
+
+_SHORTFALL = re.compile(r"^ *(?:RIF[FX]|Riff size|riff|FORM|data) : (\d+) \(should be (\d+)", re.M)
+_WHOLE_AUDIO = re.compile(r"^data : \d+$", re.M)
+_SLACK_BYTES = 128  # Some writers count the header in.
+_STREAMED_BYTES = 0x7F000000  # Those that write to a pipe promise about 2 or 4 GB.
 
 # MP3 frames borrow bits from earlier ones, and Vorbis seeks go wrong on a file's last page.
 _RUN_UP_SECONDS = {"MPEG_LAYER_III": 0.5, "VORBIS": 1.0}
@@ -181,7 +187,22 @@ def _open(file: AudioFile, name: str) -> Iterator[_Sound]:
                 f"{name}: its header gives no length. It was cut short, or written to a pipe "
                 "and must be encoded again."
             )
+        if "should be" in (log := sound.extra_info):
+            _refuse_truncated(log, name)
         yield sound
+
+
+def _refuse_truncated(log: str, name: str) -> None:
+    """libsndfile takes a WAV or AIFF file to be as long as it is, and only logs the shortfall."""
+    # The size of the audio comes last. That of the file serves if long tags have filled the log.
+    sizes = _SHORTFALL.findall(log)
+    if sizes and not _WHOLE_AUDIO.search(log):
+        promised, held = map(int, sizes[-1])
+        if held + _SLACK_BYTES < promised < _STREAMED_BYTES:
+            raise DataError(
+                f"{name}: is truncated: its header promises {promised - held} bytes more than it "
+                "holds. Was the file copied in full?"
+            )
 
 
 @contextlib.contextmanager

@@ -90,7 +90,9 @@ class AudioPaths(View):
 
         unknown = np.broadcast_to(math.nan, len(self))
         key = [cache.version(), self.files.cache_dir, presence_only]
-        lengths = measured(self.listing, "tokens", unknown, measure, key)
+        lengths = measured(
+            self.listing, "hits" if presence_only else "tokens", unknown, measure, key
+        )
         self._lengths = None if presence_only else lengths
         return self.derive("frames", lengths.digest, lambda: lengths.values)
 

@@ -167,3 +167,32 @@ def test_bad_files_on_some_threads_leave_the_others_alone():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(length, [FLAC, b"junk" * 9] * 40)) == [16_000, DataError] * 40
+
+
+def pcm_file(container, comment=""):
+    file = io.BytesIO()
+    with soundfile.SoundFile(file, "w", 16_000, 1, "PCM_16", format=container) as sound:
+        if comment:
+            sound.comment = sound.title = sound.artist = comment
+        sound.write(np.zeros(16_000))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("container", "comment"),
+    [("WAV", ""), ("WAV", "long" * 400), ("WAVEX", ""), ("RF64", ""), ("AIFF", "")],
+    ids=lambda value: value[:5],
+)
+def test_a_file_that_holds_less_than_its_header_promises_is_refused(container, comment):
+    with pytest.raises(DataError, match="truncated: its header promises 9000 bytes more"):
+        audio.read_header(pcm_file(container, comment)[:-9000], "cut")
+
+
+@pytest.mark.parametrize(
+    ("whole", "data"),
+    [(2**32 - 1, 2**32 - 1), (0x7FFFF024, 0x7FFFF000), (32_044, 32_044), (40_000, 32_000)],
+)
+def test_a_wav_file_with_all_its_audio_is_read_whatever_its_sizes_say(whole, data):
+    file = bytearray(pcm_file("WAV"))
+    file[4:8], file[40:44] = whole.to_bytes(4, "little"), data.to_bytes(4, "little")
+    assert audio.read_header(bytes(file), "streamed").samples == 16_000
