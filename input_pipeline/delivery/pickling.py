@@ -1,6 +1,7 @@
 """Pickles a dataset for a fresh interpreter, with the functions and classes that users defined."""
 
 import io
+import marshal
 import sys
 import threading
 import types
@@ -22,6 +23,8 @@ class _Pickler(cloudpickle.Pickler):
         self.registered: list[types.ModuleType] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file name from stacks.
+            return marshal.loads, (marshal.dumps(value),)
         name = value.__module__ if isinstance(value, type | types.FunctionType) else None
         if isinstance(name, str) and name not in self._seen:
             self._seen.add(name)

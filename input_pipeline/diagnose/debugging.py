@@ -110,7 +110,8 @@ class Debugger:
     def run(self) -> None:
         """Logs what it finds as it goes, and carries on past it."""
         with contextlib.closing(self._watchdog):
-            assembly = self._assembly = Assembly(self._config, screen=self._screen)
+            with self._watchdog.over_this_thread("indexing"):
+                assembly = self._assembly = Assembly(self._config, screen=self._screen)
             self._screen.stages = assembly.stages
             self._findings.stage_seconds.update(dict.fromkeys(assembly.stages, 0.0))
             self._find_duplicates(assembly)

@@ -22,7 +22,13 @@ SLOW_SECONDS, _SLOW_TIMES_MEDIAN = 0.25, 20
 """A record is slow if it takes over both."""
 
 _SLOWEST, _MAX_SLOW, _EXAMPLES, _FRAMES = 5, 1000, 20, 8
-_OWN_FRAMES = re.compile(r"/input_pipeline/(delivery|diagnose)/|/grain/")
+_PLUMBING = re.compile(r'/(grain|input_pipeline/(delivery|diagnose))/|/contextlib\.py|"<string>"')
+
+
+def indented(stack: Sequence[str]) -> str:
+    """Returns the innermost frames on lines of their own, without the worker's plumbing."""
+    telling = [frame for frame in stack if not _PLUMBING.search(frame)]
+    return "".join(f"\n    {printable(frame)}" for frame in telling[:_FRAMES])
 
 
 class Kind(enum.StrEnum):
@@ -69,12 +75,6 @@ class Failure:
     def place(self) -> str:
         return printable(f'{self.spot or f"step {self.step}"}, stage "{self.stage}"')
 
-    def frames(self) -> str:
-        """Returns the innermost frames on lines of their own, without the worker's plumbing."""
-        telling = (frame for frame in self.stack if not _OWN_FRAMES.search(frame))
-        inner = itertools.takewhile(lambda frame: '"<string>"' not in frame, telling)
-        return "".join(f"\n    {printable(frame)}" for frame in itertools.islice(inner, _FRAMES))
-
     def describe(self) -> dict[str, Any]:
         where = self.spot.describe() if self.spot else {"step": self.step}
         return {**where, "stage": self.stage, "cause": self.cause, "stack": list(self.stack)}
@@ -110,7 +110,7 @@ class Findings:
             if self._failures.setdefault(key, failure) is not failure:
                 return
         kind = failure.kind.capitalize()
-        _logger.error("%s: %s: %s%s", kind, failure.place, failure.cause, failure.frames())
+        _logger.error("%s: %s: %s%s", kind, failure.place, failure.cause, indented(failure.stack))
 
     def failures(self) -> list[Failure]:
         with self._lock:

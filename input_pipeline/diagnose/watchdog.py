@@ -1,13 +1,14 @@
 """Runs errands on workers, and from outside them names, ends and replaces one that is stuck."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from input_pipeline import activity
@@ -16,7 +17,7 @@ from input_pipeline.delivery import pickling
 from input_pipeline.delivery.child import frames_of
 from input_pipeline.delivery.processes import Child
 from input_pipeline.delivery.workers import Errand
-from input_pipeline.diagnose.findings import Failure, Findings, Kind, Spot
+from input_pipeline.diagnose.findings import Failure, Findings, Kind, Spot, indented
 from input_pipeline.errors import DataError
 from input_pipeline.sources.screening import locate, starts_of
 from input_pipeline.sources.source import Source
@@ -26,6 +27,7 @@ _logger = logging.getLogger(__name__)
 WARN_SECONDS = 5.0
 """A record that takes this long, or half the timeout, is named. So it is at each doubling."""
 
+_WARN_OF_CALLER_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 _STDERR = 2
 _WARM_UP_FRAMES = ("<frozen importlib.", "/numba/core/")
@@ -144,6 +146,28 @@ class Watchdog:
         work = functools.partial(self._carry_out, assignment)
         yield from self._pool.map(work, requests, self._ahead * self._count)
 
+    @contextlib.contextmanager
+    def over_this_thread(self, doing: str) -> Iterator[None]:
+        """Logs now and then where the calling thread is, unless it is waiting for a worker.
+
+        This is for work that cannot be passed over, such as reading a manifest.
+        """
+        thread, is_over = threading.current_thread(), threading.Event()
+
+        def watch() -> None:
+            began, pause = time.monotonic(), max(self._timeout, _WARN_OF_CALLER_SECONDS)
+            while not is_over.wait(pause):
+                if self._seats.qsize() == self._count:
+                    waited, frames = time.monotonic() - began, indented(frames_of(thread))
+                    _logger.warning("Still %s after %.0f s, at:%s", doing, waited, frames)
+                    pause *= 2
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
     def close(self) -> None:
         """Ends every worker."""
         self._closed = True
@@ -220,7 +244,7 @@ class Watchdog:
             failure = _failure(Kind.STUCK, cause, assignment, at, stack)
             if is_late:
                 return failure
-            frames = failure.frames() if warn_after == first_warning and not self._timeout else ""
+            frames = indented(stack) if warn_after == first_warning and not self._timeout else ""
             _logger.warning("Still waiting after %.1f s for %s%s", waited, failure.place, frames)
             warn_after *= 2
         return None

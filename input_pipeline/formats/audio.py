@@ -193,7 +193,7 @@ def _open(file: AudioFile, name: str) -> Iterator[_Sound]:
 
 
 def _refuse_truncated(log: str, name: str) -> None:
-    """libsndfile takes a WAV or AIFF file to be as long as it is, and only logs the shortfall."""
+    """Reads the log of libsndfile, which takes a WAV or AIFF file to be as long as it is."""
     # The size of the audio comes last. That of the file serves if long tags have filled the log.
     sizes = _SHORTFALL.findall(log)
     if sizes and not _WHOLE_AUDIO.search(log):

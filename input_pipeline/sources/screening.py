@@ -118,11 +118,11 @@ class Screen:
         """Returns the numbers of a pipeline's records that are on the list, and logs the count."""
         skips, path = self._listed(sources), printable(self.skip_list.path)
         if skips:
-            _logger.info("Skipping %d records, as %s says.", len(skips), path)
+            _logger.info("Records skipped as %s says: %d", path, len(skips))
         unused = {s.line for s in self.skip_list.skips} - {s.line for s in skips.values()}
         if unused:
-            message = "%s: %d lines name no record of these sources. The first is line %d."
-            _logger.warning(message, path, len(unused), min(unused))
+            message = "%s:%d: the line names no record of these sources (such lines: %d)."
+            _logger.warning(message, path, min(unused), len(unused))
         return frozenset(skips)
 
     def run(self, job: Job, numbers: Sequence[int] | Array, threads: int = 1) -> Iterator[Outcome]:

@@ -103,7 +103,8 @@ training: {{batch_size_s2t: 2, batch_size_t2s: 3}}
     )
     truncate(data / "c4.wav")
     start = ["debug", "--config", tmp_path / "training.yaml"]
-    code, out, log = call(*start, *"--flow s2t --max-batches 5 --num-workers 1 --timeout 0".split())
+    typed = "--flow s2t --max-batches 5 --num-workers 1 --timeout 0"
+    code, out, log = call(*start, *typed.split())
     assert (code, "Failures: none" in out) == (0, True), log
     batches = [line for line in log.splitlines() if line.startswith("INFO: batch")]
     assert len(batches) == 5
@@ -124,7 +125,7 @@ training: {{batch_size_s2t: 2, batch_size_t2s: 3}}
     [
         ("speech", 0, "AlignmentPrior"),
         ("speech_text", 0, "decode"),
-        ("codec", 1, "decode"),
+        ("codec", 0, "decode"),
         ("robot", 1, "DecodeCameras"),
         ("image_text", 0, "DecodeImage"),
     ],
@@ -248,6 +249,22 @@ def get_config():
     kinds = {name: (own["kind"], own["stage"]) for name, own in failures.items()}
     assert kinds == {"unread:0": ("stuck", "indexing"), "unread:3": ("bad", "indexing")}
     assert debug(*flags, f"--config.errors.skip_list={tmp_path}/skip", code=0)[0]["skipped"] == 2
+
+
+def test_a_fault_of_the_disk_is_named_but_not_listed(tmp_path):
+    write_corpus(tmp_path / "data", stated=True)
+    config = write_config(tmp_path, "if name == 'c10': raise ip.errors.StorageError('no disk')")
+    summary, failures, _ = debug(f"--config={config}", HERE, f"--skip_list={tmp_path}/skip")
+    assert {name: own["kind"] for name, own in failures.items()} == {"c10": "fault"}
+    assert (summary["batches"], summary["added_to_skip_list"]) == (3, 0)
+
+
+def test_indexing_that_cannot_be_passed_over_is_shown_by_its_stack(tmp_path, monkeypatch):
+    write_corpus(tmp_path / "data", 1, stated=True)
+    config = write_config(tmp_path, setup="config.tokenizer = lambda _: time.sleep(0.3) or [1]")
+    monkeypatch.setattr(watchdog, "_WARN_OF_CALLER_SECONDS", 0.1)
+    log = debug(f"--config={config}", HERE, "--timeout=0", code=0)[2]
+    assert f' s, at:\n    File "{config}", line 14 in <lambda>' in log
 
 
 def test_terminal_escapes_stay_text_in_the_log_the_summary_and_the_skip_list(tmp_path):

@@ -85,7 +85,7 @@ def test_a_list_can_be_edited_by_hand(data, tmp_path, text):
 
 def test_a_line_that_names_nothing_gets_a_warning(data, tmp_path, caplog):
     assert trained_on(build(data, tmp_path, listed(tmp_path, "c1\n1.wav"))) == ALL - {"c1"}
-    assert "1 lines name no record of these sources. The first is line 2." in caplog.text
+    assert "skip:2: the line names no record of these sources (such lines: 1)." in caplog.text
 
 
 @pytest.mark.parametrize(
