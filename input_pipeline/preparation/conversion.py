@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline import progress
-from input_pipeline.config.common import Config, SourceConfig, usable_cores
+from input_pipeline.config.common import Config, SourceConfig
 from input_pipeline.config.section import validated
 from input_pipeline.errors import StorageError, import_extra
 from input_pipeline.preparation import cluster, contents, encoding, finishing, resuming, workers
@@ -133,9 +133,7 @@ def _run(job: Job, note: dict[str, Any]) -> dict[str, Any]:
 def _start(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
     if job.options.ray_address and numbers:
         return cluster.run(job, numbers)
-    # A worker takes seconds to start, so by default each must have a few shards to do.
-    count = job.options.workers or min(usable_cores(), len(numbers) // 2)
-    return workers.run(job, numbers, min(count, len(numbers)))
+    return workers.run(job, numbers)
 
 
 def _records(job: Job, shards: Iterator[Done], total: int, kinds: dict[str, str]) -> Iterator[None]:

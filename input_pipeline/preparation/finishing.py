@@ -13,9 +13,10 @@ from input_pipeline.daemons import Daemons
 from input_pipeline.errors import DataError, printable
 from input_pipeline.preparation import encoding
 from input_pipeline.preparation.folder import WORK, Folder
-from input_pipeline.preparation.job import SHARD_NAME, Job, receipt_name
+from input_pipeline.preparation.job import Job, receipt_name
 from input_pipeline.preparation.options import Format
 from input_pipeline.sources import mds, mel_store, prepared
+from input_pipeline.sources.prepared import SHARD_NAME
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -26,8 +26,6 @@ from input_pipeline.sources.screening import ON_THE_LIST
 from input_pipeline.sources.source import Source
 from input_pipeline.storage.arrays import digest
 
-SHARD_NAME = re.compile(r"([^/]+/)?shard-\d+\.(f16|array_record|mds)")
-
 _ALWAYS_TOLERATED = 16
 _SHOWN_BAD = 10
 _FETCHING_THREADS = 32

@@ -7,21 +7,36 @@ import time
 from collections.abc import Generator, Sequence
 
 from input_pipeline import activity
+from input_pipeline.config.common import usable_cores
 from input_pipeline.delivery import pickling
 from input_pipeline.delivery.processes import Child
 from input_pipeline.errors import DataError
 from input_pipeline.preparation.job import Done, Job
 
+_FEW_SHARDS, _WORTH_WORKERS_SECONDS = 12, 10.0
 _POLL_SECONDS = 0.02
 _STDERR = 2  # What a transform prints must not mix with a command's JSON.
 
 
-def run(job: Job, numbers: Sequence[int], count: int) -> Generator[Done, None, None]:
-    """Yields each shard as it is done. A shard whose worker dies has one more try."""
-    if count <= 1:
-        yield from map(job.write, numbers)
-        return
-    pickled, waiting = pickling.dumps(job, "set workers=1"), collections.deque(numbers)
+def run(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
+    """Yields each shard as it is done."""
+    waiting = collections.deque(numbers)
+    # A worker takes seconds to start, so a job that looks small stays here while it is quick.
+    # A user's model is not loaded here to find that out, as it would keep its GPU memory.
+    is_quick = not (job.options.workers or job.factory) and len(waiting) <= _FEW_SHARDS
+    while is_quick and waiting:
+        began = time.monotonic()
+        yield job.write(waiting.popleft())
+        is_quick = (time.monotonic() - began) * len(waiting) < _WORTH_WORKERS_SECONDS
+    count = min(job.options.workers or usable_cores(), len(waiting))
+    yield from _in_processes(job, waiting, count) if count > 1 else map(job.write, waiting)
+
+
+def _in_processes(
+    job: Job, waiting: collections.deque[int], count: int
+) -> Generator[Done, None, None]:
+    """A shard whose worker dies has one more try."""
+    pickled = pickling.dumps(job, "set workers=1")
     children: dict[int, Child] = {}
     in_hand: dict[int, int] = {}
     retried: set[int] = set()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,12 +23,13 @@ from input_pipeline.sources.source import Indexed, Layout, Place, Source
 from input_pipeline.sources.table import Shard, Table
 from input_pipeline.storage import objects
 from input_pipeline.storage.files import Files
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.remote import RefusedError, is_remote
 from input_pipeline.storage.stored import Stored
 
 VERSION = 1
 WRITER = "input_pipeline"
 MANIFEST, UNFINISHED, LABELS = "prepared.json", "preparing.json", "labels.jsonl"
+SHARD_NAME = re.compile(r"([^/]+/)?shard-\d{5,}\.(f16|array_record|mds)")
 
 _FRAME_BYTES = np.dtype(mel_store.DTYPE).itemsize * mel_store.NUM_BINS
 _MEL_COLUMNS = {
@@ -68,12 +70,21 @@ def how_to_finish(note: Mapping[str, Any], folder: str) -> str:
 
 
 def refuse_unfinished(place: Place) -> None:
-    """Raises DataError if the place is a half-prepared dataset."""
-    names = place.names or {}
-    if UNFINISHED not in names or MANIFEST in names:
+    """Raises DataError if the place is a half-prepared dataset, or one of its splits."""
+    folder, names = place.path, place.names or {}
+    if UNFINISHED not in names:
+        if MANIFEST in names or not any(map(SHARD_NAME.fullmatch, names)):
+            return
+        folder = os.path.dirname(folder)
+        if folder.endswith(":"):  # The place is a whole bucket.
+            return
+    try:
+        is_finished = place.files.stat(os.path.join(folder, MANIFEST))
+        note = None if is_finished else read_note(place.files, os.path.join(folder, UNFINISHED))
+    except RefusedError:  # A user may have the right to read one split alone.
         return
-    if note := read_note(place.files, os.path.join(place.path, UNFINISHED)):
-        raise DataError(f"{place.path} is only half prepared. {how_to_finish(note, place.path)}")
+    if note:
+        raise DataError(f"{folder} is only half prepared. {how_to_finish(note, folder)}")
 
 
 class MelShards(Indexed):

@@ -129,6 +129,17 @@ def test_the_command_repeats_a_config_that_was_made_in_python(data, words, tmp_p
     assert files_in(tmp_path / "moved") == files_in(tmp_path / "whole")
 
 
+def test_a_split_of_a_run_that_only_python_can_finish_is_refused_too(data, tmp_path):
+    def make():
+        return lambda record: record if record["id"] != "e9" else 1 / 0
+
+    options = {"transform": make, "shard_records": 6, "validation_fraction": 0.1, "workers": 1}
+    with pytest.raises(ip.ConfigError, match="ZeroDivisionError"):
+        ip.prepare(data, tmp_path / "out", to="array_record", **options)
+    with pytest.raises(ip.DataError, match=r"out is only half prepared.*same call of ip\.prepare"):
+        ip.sources.read_codec(tmp_path / "out/train")
+
+
 def test_a_shard_that_was_lost_or_cut_short_is_done_again(words, tmp_path):
     out = tmp_path / "out"
     message = stop_halfway(words, out, tmp_path)
