@@ -223,12 +223,15 @@ class Watchdog:
         """Waits until the worker has replied or died, or is past the timeout."""
         first_warning = min(WARN_SECONDS, self._timeout / 2 or WARN_SECONDS)
         since, clock, warn_after = 0, 0, first_warning
+        failure = None
         while not worker.is_done(_POLL_SECONDS):
-            if self._closed:
-                raise activity.CancelledError
             at, now = _Position(*worker.board), time.monotonic_ns()
             if at.since != since:
-                since, clock, warn_after = at.since, at.since, first_warning
+                since, clock, warn_after, failure = at.since, at.since, first_warning, None
+            if self._closed and failure:  # It has been warned of, and is why the user gave up.
+                return dataclasses.replace(failure, cause="it was stalled when the run was ended.")
+            if self._closed:
+                raise activity.CancelledError
             waited = (now - clock) / 1e9
             is_late = 0 < self._timeout <= waited
             if at.step < 0 or not (is_late or waited >= warn_after):

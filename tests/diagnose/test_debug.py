@@ -227,7 +227,7 @@ def test_with_no_timeout_a_stall_is_named_as_it_lasts_and_ctrl_c_gives_the_summa
             _, failures, log = debug(*flags, "--inspect_items=1", code=130)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert list(failures) == ["c0"]
+    assert {name: own["kind"] for name, own in failures.items()} == {"c0": "bad", "c2": "stuck"}
     assert f' s for record "c2" of data ({data}/c2.wav), stage "decode"\n    File' in log
 
 
