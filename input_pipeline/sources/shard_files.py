@@ -100,9 +100,7 @@ def find(place: Place, pick: Pick, what: str) -> list[ShardFile]:
     if not found:
         raise DataError(f"{place.path}: found no {what}. Check the path.")
     names = [_without_query(path)[len(root) :].lstrip("/") for path in found]
-    parts = split_names(names)
-    if (place.names is None and len(set(parts)) == 1) or splits.is_split(os.path.basename(root)):
-        parts = [""] * len(names)  # The path itself chose a split.
+    parts = unless_chosen(place, split_names(names))
     if place.names is not None:
         _warn_of_gaps(place.path, names)
     return [
@@ -115,6 +113,12 @@ def split_names(names: Sequence[str]) -> list[str]:
     """Returns each file's split. Beside files that name one, those that name none are "train"."""
     parts = [splits.of_path(name) for name in names]
     return [part or "train" for part in parts] if any(parts) else parts
+
+
+def unless_chosen(place: Place, parts: Sequence[str]) -> list[str]:
+    """Returns the files' splits, or "" for each if the path itself has chosen one split."""
+    may_choose = place.names is None or splits.is_split(os.path.basename(place.path))
+    return [""] * len(parts) if may_choose and len(set(parts)) == 1 else list(parts)
 
 
 def root_of(place: Place) -> str:
@@ -210,7 +214,8 @@ def survey(
         what: Names the values, in the cache and on the progress bar.
         announce: Called before the first file is examined, if any is.
     """
-    ticks = progress.track(range(len(entries) + 1), f"Reading {what}", len(entries))
+    ticks = progress.track(entries, f"Reading {what}", len(entries))
+    # The bar starts with the first file that is examined, and skips over those that are known.
     ticked, results = 0, list[Any]()
 
     def examine_plainly(entry: Entry) -> Any:
@@ -309,7 +314,6 @@ def _walk(
     """
     if picked := pick(names):
         yield folder, picked
-    inside = inside or (not depth and splits.is_split(os.path.basename(folder)))
     below = [
         name
         for name, is_folder in names.items()

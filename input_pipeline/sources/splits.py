@@ -29,7 +29,7 @@ def of_folders(names: Mapping[str, bool]) -> dict[str, str]:
 def of_path(path: str) -> str:
     """Returns the split that a shard's path below its dataset's folder names, or ""."""
     *folders, name = path.split("/")
-    if found := next(filter(is_split, folders), ""):
+    if found := next(filter(is_split, reversed(folders)), ""):
         return found
     if (match := _NUMBERED.fullmatch(name)) and (is_split(match[1]) or folders == ["data"]):
         return match[1]  # The hub's own naming, in which a split may have any name.

@@ -114,7 +114,7 @@ def complete(
         nonlocal has_counted
         has_counted = True
         _logger.warning(
-            "%s: no sample counts are published for %d tars, so each is read once, now. To spare "
+            "%s: no sample counts are published for %d of its tars, so each is read once. To spare "
             "other machines that, then put %s in the dataset's folder, or name it in the source's "
             "shard_counts.",
             *(place.path.partition("?")[0], len(rest), shared),

@@ -148,6 +148,7 @@ def _version_folder(place: Place) -> str | None:
     if not any(map(_VERSION.fullmatch, names)):
         if entry := files.stat(os.path.join(place.path, ".config", "metadata.json")):
             noted = shard_files.read_json(files, entry)
+            subset = subset or (min(names) if len(names) == 1 else "")
             subset = subset or str(isinstance(noted, dict) and noted.get("default_config_name"))
             if subset not in names:
                 known = printable(", ".join(names))

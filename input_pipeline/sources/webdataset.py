@@ -57,15 +57,13 @@ class WebDataset(Packed):
 
     def __init__(self, place: Place, found: Sequence[ShardFile] | None = None) -> None:
         """Reads no tar whose count is published. `found` is by default what `place` holds."""
-        # A card's splits, or a path that names one, come before those that `_info.json` states.
-        is_whole = (
-            found is None and place.names and not splits.is_split(os.path.basename(place.path))
-        )
-        found = _find(place) if found is None else found
+        is_given, found = found is not None, found or _find(place)
         known = tar_counts.published(place, found)
-        if is_whole:
+        if not is_given:
             stated = {path: count.split for path, count in known.items()}
-            found = [file._replace(split=stated.get(file.path) or file.split) for file in found]
+            parts = [stated.get(file.path) or file.split for file in found]
+            parts = shard_files.unless_chosen(place, parts)
+            found = [file._replace(split=part) for file, part in zip(found, parts, strict=True)]
         count = functools.partial(_count, place.files)
         counts = tar_counts.complete(place, shard_files.wanted(place, found), known, count)
         shards = shards_of(place, found, {path: own.records for path, own in counts.items()})
@@ -189,9 +187,8 @@ def _find(place: Place) -> list[ShardFile]:
     listed = {name for entry in entries for name in tar_counts.read_list(place.files, entry)}
     if not (ordered := sorted(listed, key=shard_files.natural)):
         raise DataError(f"{place.path}: found no list of tars. Name them: /part-{{00..99}}.tar")
-    whole = splits.is_split(os.path.basename(place.path))
     return [
-        ShardFile(name, os.path.join(place.path, name), "" if whole else split)
+        ShardFile(name, os.path.join(place.path, name), split)
         for name, split in zip(ordered, shard_files.split_names(ordered), strict=True)
     ]
 

@@ -104,6 +104,21 @@ def test_splits_by_folder_or_name(tmp_path, names):
         tables.numbers_in(tmp_path / "set", "train+tset")
 
 
+def test_a_folder_is_one_split_only_if_it_holds_one(tmp_path):
+    write(tmp_path / "training_data" / "train" / "cc-train-0.tar", [0])
+    write(tmp_path / "training_data" / "val" / "cc-val-0.tar", [1])
+    assert tables.numbers_in(tmp_path / "training_data") == [0]
+    assert tables.numbers_in(tmp_path / "training_data" / "val") == [1]
+
+
+def test_info_json_names_the_splits(folder):
+    parts = {"train": ["00000.tar", "00002.tar"], "hard": ["00001.tar"]}
+    listed = {k: {"filenames": v, "shard_lengths": [4] * len(v)} for k, v in parts.items()}
+    (folder / "_info.json").write_text(json.dumps({"splits": listed}))
+    assert tables.numbers_in(folder) == [0, 1, 2, 3, 8, 9, 10, 11]
+    assert tables.numbers_in(folder, "hard") == tables.numbers_in(folder / "00001.tar")
+
+
 @pytest.mark.parametrize("recipe", ["image_text", "speech_text"])
 def test_gzipped_tars(tmp_path, recipe, web):  # noqa: F811
     write(tmp_path / "set" / "0.tar.gz", range(3), everything)
