@@ -112,7 +112,21 @@ def pytorch(folder, workers):
     return harness.rate(int(batch["mlens"].sum()) for batch in loader)
 
 
-def _pipeline(folder, light=False, processes=0, epochs=0):
+def plain_grain(folder, threads):
+    """The same sampler and collation as a Grain source and map, on Grain's threads."""
+    import grain
+    import torch
+
+    torch.set_num_threads(1)  # As in a DataLoader's workers.
+    store = _Store(folder)
+    batches = sorted_batches([row["nf"] for row in store.rows], random.Random(0))[::3]
+    dataset = grain.MapDataset.source(batches).map(lambda rows: _collate([store[i] for i in rows]))
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    return harness.rate(int(batch["mlens"].sum()) for batch in dataset.to_iter_dataset(options))
+
+
+def pipeline_of(folder, light=False, processes=0, epochs=0):
+    """Returns the speech recipe over a store. `light` is float16 with no host prior."""
     import input_pipeline as ip
 
     config = ip.load_config("speech")
@@ -128,7 +142,7 @@ def ours(folder, light, processes=0):
     """Whole epochs to a JAX device, from the iterator's creation to its last batch."""
     import jax
 
-    pipeline = _pipeline(folder, light, processes, epochs=15 if light else 6)
+    pipeline = pipeline_of(folder, light, processes, epochs=15 if light else 6)
     jax.device_put(pipeline.dataset()[0])  # Loads the compiled kernels and starts the backend.
 
     def frames():
@@ -141,7 +155,7 @@ def ours(folder, light, processes=0):
 
 def only_writing(folder):
     """The limit: filling reused memory with as many bytes as our float32 batches hold."""
-    pipeline = _pipeline(folder)
+    pipeline = pipeline_of(folder)
     dataset, steps = pipeline.dataset(), range(pipeline.steps_per_epoch)
     sizes = [sum(array.size for array in dataset[step].values()) for step in steps]
     frames = int(lengths(RECORDS)[0].sum())
@@ -161,7 +175,7 @@ def only_writing(folder):
 
 def report_resume(root):
     """Prints the time from `set_state` to the next batch, early and very late in a run."""
-    pipeline = _pipeline(harness.prepared(WORKLOAD, root))
+    pipeline = pipeline_of(harness.prepared(WORKLOAD, root))
     pipeline.dataset()[0]
     times = {10: [], 10**9: []}
     for offset in range(200):  # Shapes differ in cost, so take many steps near each.
@@ -185,6 +199,7 @@ WORKLOAD = harness.Workload(
         harness.Contender("input_pipeline", ours, [(False,)], target=15),
         harness.Contender("input_pipeline, float16 and no host prior", ours, [(True,)], target=35),
         harness.Contender("input_pipeline, processes", ours, [(False, harness.CORES)]),
+        harness.Contender("plain Grain", plain_grain, harness.worker_counts()[1:]),
         harness.Contender("limit: only writing the float32 bytes", only_writing),
     ],
 )
