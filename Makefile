@@ -23,7 +23,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 
 bench: $(VENV)/dev.installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --publish
 
 # Needs uv. Keeps each pin that still fits pyproject.toml; UPGRADE=--upgrade takes the newest.
 requirements:

@@ -1,12 +1,27 @@
 """Runs benchmarks and prints Markdown tables."""
 
 import argparse
+import contextlib
+import functools
+import io
+import json
 import os
 import pathlib
-import statistics
 import tempfile
 
-from benchmarks import audio, codec, harness, images, planning, prepare, robot, speech
+from benchmarks import (
+    audio,
+    codec,
+    gil,
+    harness,
+    images,
+    planning,
+    prepare,
+    publish,
+    robot,
+    scale,
+    speech,
+)
 
 WORKLOADS = {
     "speech": speech.WORKLOAD,
@@ -20,13 +35,25 @@ WORKLOADS = {
     "web_images": images.WEB,
     "prepare_mels": prepare.MELS,
     "prepared_images": prepare.IMAGES,
-    "planning": planning.WORKLOAD,
 }
+TRAINING = {name: own for name, own in WORKLOADS.items() if "prepare" not in name}
 REPORTS = {
+    "planning": planning.report_speed,
     "padding": planning.report_padding,
     "codec_padding": codec.report_padding,
     "resume": speech.report_resume,
+    "scale": scale.report,
+    "gil": functools.partial(gil.report, TRAINING),
 }
+
+
+def _run(name, arguments):
+    """Returns a workload's results, or a report's Markdown."""
+    if name in WORKLOADS:
+        return harness.compare(WORKLOADS[name], arguments.folder, arguments.rounds, arguments.only)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        REPORTS[name](arguments.folder)
+    return output.getvalue()
 
 
 def main():
@@ -40,27 +67,29 @@ def main():
         "--folder",
         type=pathlib.Path,
         default=pathlib.Path(tempfile.gettempdir(), "input_pipeline_benchmarks"),
-        help="where the synthetic data is kept between runs",
+        help="where the synthetic data and the latest results are kept between runs",
+    )
+    parser.add_argument(
+        "--publish", action="store_true", help="then writes the latest results into the docs"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"unknown benchmark: {', '.join(unknown)}")
     os.environ["INPUT_PIPELINE_CACHE"] = str(arguments.folder / "cache")
+    kept = arguments.folder / "results"
+    kept.mkdir(parents=True, exist_ok=True)
 
     for name in arguments.names or names:
-        print(f"\n### {name}\n", flush=True)
-        if name in REPORTS:
-            REPORTS[name](arguments.folder)
-            continue
-        workload = WORKLOADS[name]
-        results = harness.compare(workload, arguments.folder, arguments.rounds, arguments.only)
-        print(f"| Loader | {workload.unit} | Ratio (range) | Target |\n|---|--:|--:|--:|")
-        for result in results:
-            ratios = result["ratios"]
-            label = result["name"] + "".join(f", {n} workers" for n in result["setting"])
-            ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-            target = f"{result['target']:g}x" if result["target"] else ""
-            print(f"| {label} | {result['rate']:,.0f} | {ratio} | {target} |", flush=True)
+        result = _run(name, arguments)
+        table = publish.table({name: result}) if name in WORKLOADS else result
+        print(f"\n### {name}\n\n{table}", flush=True)
+        if not arguments.only:
+            (kept / name).write_text(json.dumps(result))
+    if arguments.publish:
+        if missing := [name for name in names if not (kept / name).exists()]:
+            parser.error(f"run these too before publishing: {' '.join(missing)}")
+        latest = {name: json.loads((kept / name).read_text()) for name in names}
+        publish.write({n: latest[n] for n in WORKLOADS}, {n: latest[n] for n in REPORTS})
 
 
 if __name__ == "__main__":

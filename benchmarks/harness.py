@@ -105,7 +105,8 @@ def compare(workload: Workload, root: pathlib.Path, rounds: int, only: str = "")
     return [
         {
             "name": contender.name,
-            "setting": settings[contender.name] if contender.settings[1:] else (),
+            "workers": settings[contender.name][0] if contender.settings[1:] else None,
+            "unit": workload.unit,
             "rate": statistics.median(row[i] for row in table),
             "ratios": sorted(row[i] / row[0] for row in table),
             "target": contender.target,

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from benchmarks import harness, speech
+from benchmarks import harness, publish, speech
 
 
 def make_planning(folder):
@@ -37,6 +37,11 @@ def ours(folder, count):
     return count / _plan(count)[1]
 
 
+def report_speed(root):
+    """Prints how fast lengths become a plan that answers any step."""
+    print(publish.table({"planning": harness.compare(_WORKLOAD, root, rounds=3)}), end="")
+
+
 def report_padding(root):
     """Prints the share of batches that holds no data, for three ways to batch 200,000 records."""
     frames, sizes = (values.astype(np.int64) for values in speech.lengths(200_000))
@@ -66,7 +71,7 @@ def report_padding(root):
         print(f"| {name} | {len(set(shapes)):,} | {padding[0]:.1%} | {padding[1]:.1%} |")
 
 
-WORKLOAD = harness.Workload(
+_WORKLOAD = harness.Workload(
     unit="records/s",
     make=make_planning,
     contenders=[
