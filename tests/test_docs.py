@@ -42,7 +42,9 @@ def test_python_runs(page, tmp_path, monkeypatch):
 
 def test_commands_parse():
     text = "".join(source for page in PAGES for source, _ in blocks(page, "sh"))
-    commands = re.findall(r"(?:^input-pipeline|python main\.py) (.*)", text.replace("\\\n", ""), re.M)
+    commands = re.findall(
+        r"(?:^input-pipeline|python main\.py) (.*)", text.replace("\\\n", ""), re.M
+    )
     assert len(commands) > 10
     for command in commands:
         flags.parse(shlex.split(command, comments=True), cli.COMMANDS)
@@ -50,7 +52,9 @@ def test_commands_parse():
 
 @each_page(PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", BLOCK.sub("", page.read_text())):
+    for path, anchor in re.findall(
+        r"\]\(([^)#:]*)(?:#([^)]*))?\)", BLOCK.sub("", page.read_text())
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
@@ -92,7 +96,11 @@ def signature_of(function):
 
 def public_surface():
     """Yields a line for each public function, class, method, setting and flag."""
-    for prefix, module in [("ip", ip), ("ip.sources", ip.sources), ("ip.transforms", ip.transforms)]:
+    for prefix, module in [
+        ("ip", ip),
+        ("ip.sources", ip.sources),
+        ("ip.transforms", ip.transforms),
+    ]:
         for name in module.__all__:
             value = getattr(module, name)
             if name.endswith("Config"):

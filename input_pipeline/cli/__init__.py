@@ -11,7 +11,7 @@ from input_pipeline.cli import bench, debug, flags, plan, prepare, run, show, st
 from input_pipeline.cli.output import Output
 from input_pipeline.errors import PipelineError, printable
 
-_COMMANDS = {
+COMMANDS = {
     "run": run,
     "plan": plan,
     "show": show,
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        command, arguments = flags.parse(sys.argv[1:] if argv is None else argv, _COMMANDS)
+        command, arguments = flags.parse(sys.argv[1:] if argv is None else argv, COMMANDS)
         logger.setLevel(arguments.log_level)
         with Output(quiet=arguments.json) as output:
             result = command.execute(arguments, output)

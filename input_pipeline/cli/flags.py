@@ -50,6 +50,19 @@ def parse(
     if name not in commands:
         raise ConfigError(f"There is no command {name!r}. {suggest(name, commands)}")
 
+    parser = parser_of(name, commands)
+    known = re.findall(r"--\w+", parser.format_usage())
+    rest, overrides = _take_overrides(words) if "--config" in known else (words, {})
+    arguments, unknown = parser.parse_known_args([_underscored(word) for word in rest])
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise ConfigError(f"{name} has no flag {flag}. {suggest(flag, known)}")
+    arguments.overrides = overrides
+    return commands[name], arguments
+
+
+def parser_of(name: str, commands: Mapping[str, types.ModuleType]) -> argparse.ArgumentParser:
+    """Returns the parser of one command's flags."""
     listing = "\n".join(f"  {key:<9}{module.__doc__}" for key, module in commands.items())
     parser = _Parser(
         prog=f"input-pipeline {name}",
@@ -67,14 +80,7 @@ def parse(
         choices=["DEBUG", "INFO", "WARNING", "ERROR"],
         help="what to log on stderr (default: INFO)",
     )
-    known = re.findall(r"--\w+", parser.format_usage())
-    rest, overrides = _take_overrides(words) if "--config" in known else (words, {})
-    arguments, unknown = parser.parse_known_args([_underscored(word) for word in rest])
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        raise ConfigError(f"{name} has no flag {flag}. {suggest(flag, known)}")
-    arguments.overrides = overrides
-    return commands[name], arguments
+    return parser
 
 
 def _takes_next(word: str) -> bool:
