@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -77,6 +78,16 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         fresh = np.empty(size + size // 4, np.uint8)
         block = fresh[-fresh.ctypes.data % ALIGNMENT :]
     return lend(block, _returned.append)[:size].view(dtype).reshape(shape)
+
+
+@functools.cache
+def keep_freed_records() -> None:
+    """Has glibc reuse the memory of a batch's records for the next, rather than fault it in anew.
+
+    glibc keeps free memory up to twice the largest block, below 32 MiB, that was ever freed. This
+    frees one, as any program may; it sets no option, and gives way to any that the user has set.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def release_idle() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from input_pipeline import activity
+from input_pipeline import activity, memory
 from input_pipeline.activity import BadRecord, Report
 from input_pipeline.batching import bad_records
 from input_pipeline.batching.collate import Collation, OutgrownError, UnusableRowError
@@ -76,6 +76,7 @@ class _Step:
         self._bad: list[BadRecord] = []
         self._landing = Landing(batches.fields, len(self._numbers)) or None
         activity.current.events.clear()
+        memory.keep_freed_records()
 
     def load(self) -> tuple[Batch, Report]:
         shape, valid, trim = self._rows.shape, self._rows.valid, self._batches.trim
