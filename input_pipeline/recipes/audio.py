@@ -14,7 +14,7 @@ from input_pipeline.errors import ConfigError
 from input_pipeline.formats import audio
 from input_pipeline.recipes.recipe import Opened
 from input_pipeline.records import Array, Record
-from input_pipeline.sources import columns, embedded, layouts
+from input_pipeline.sources import columns, embedded, layouts, sidecars
 from input_pipeline.sources.audio import TOLERANCE_SECONDS, AudioCorpus
 from input_pipeline.sources.custom import Custom
 from input_pipeline.sources.index import Column
@@ -104,7 +104,8 @@ def waveform_transforms(config: Config, settings: AugmentConfig, sample_rate: in
     """Returns the augmentations of `waveform` that are switched on."""
     transforms: list[Any] = [augment.ChangeSpeed()] if settings.speeds else []
     if settings.noise:
-        source = layouts.open_source(SourceConfig(path=settings.noise), "", Files(config.cache))
+        own, files = SourceConfig(path=settings.noise), Files(config.cache)
+        source = layouts.open_source(own, "", files, otherwise=sidecars.LAYOUT)
         noise = Stretches(embedded.files_of(source, columns.AUDIO, "audio"), sample_rate)
         transforms.append(
             augment.AddNoise(

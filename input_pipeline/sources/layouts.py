@@ -61,10 +61,15 @@ LAYOUTS = [
 _FOLDERS_TRIED = 32
 
 
-def open_source(config: SourceConfig, split: str, files: Files) -> Source:
-    """Opens the one dataset at `config.path`. `split` serves if the config names none."""
+def open_source(
+    config: SourceConfig, split: str, files: Files, otherwise: Layout | None = None
+) -> Source:
+    """Opens the one dataset at `config.path`. `split` serves if the config names none.
+
+    A path in no known layout is an error, unless it is to be read as `otherwise`.
+    """
     place = place_of(config, config.split or split, files)
-    layout = _detect(place)
+    layout = _detect(place) or otherwise
     if layout is None:
         raise _unknown(place)
     return layout.open(place)

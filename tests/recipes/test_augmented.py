@@ -10,7 +10,7 @@ import soundfile
 import input_pipeline as ip
 from input_pipeline.config.augment import AugmentConfig
 from tests.commands import json_of
-from tests.recipes.clips import RATE, only_batch, speech_text, write_clips, write_lines
+from tests.recipes.clips import RATE, only_batch, speech_text, write_clips
 from tests.stores import config_for, epoch_of, write_store
 
 SECONDS = [0.3, 0.11, 0.2, 0.37, 0.25, 0.15]
@@ -23,10 +23,10 @@ def corpus(tmp_path_factory):
 
 
 def write_noise(folder, **recordings):
-    """Writes recordings at 8 kHz, which are given as their samples."""
-    write_lines(folder / "manifest.jsonl", [{"path": f"{n}.wav", "text": ""} for n in recordings])
+    """Writes a folder of bare recordings at 8 kHz, which are given as their samples."""
+    (folder / "room").mkdir(exist_ok=True)
     for name, samples in recordings.items():
-        soundfile.write(folder / f"{name}.wav", samples, 8000)
+        soundfile.write(folder / f"room/{name}.wav", samples, 8000)
     return folder
 
 
@@ -97,7 +97,7 @@ def test_noise_is_resampled_and_added_at_the_snr_to_its_share_of_rows(corpus, ev
 
 def test_noise_comes_from_all_of_a_long_recording_and_from_no_unreadable_one(corpus, tmp_path):
     write_noise(tmp_path, bad=[0.0], long=np.concatenate([hum(n, 9) for n in (300, 600, 900)]))
-    (tmp_path / "bad.wav").write_text("<html>")
+    (tmp_path / "room/bad.wav").write_text("<html>")
     assert set(map(pitch_of, noise_added(corpus, tmp_path, noise_probability=1)[1])) == {
         300,
         600,
@@ -112,7 +112,7 @@ def test_noise_that_cannot_serve_is_named(corpus, tmp_path):
     pipeline = speech_text(
         corpus, augment__noise=write_noise(tmp_path, gone=hum(500, 1)), **settings
     )
-    (tmp_path / "gone.wav").unlink()
+    (tmp_path / "room/gone.wav").unlink()
     with pytest.raises(ip.DataError, match=r"noise drawn for it is bad: .*gone\.wav"):
         pipeline.dataset()[0]
 
