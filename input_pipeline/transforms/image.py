@@ -17,6 +17,7 @@ from input_pipeline.formats import images
 from input_pipeline.formats.images import Box
 from input_pipeline.kernels import kernel
 from input_pipeline.records import Array, Record
+from input_pipeline.transforms.bilinear import bilinear
 
 # A JPEG is decoded at no less than this many times the final size. Reduced decoding filters more
 # crudely than `resize`: the worst test photograph is 40 dB from exact at 1.5, and 37 dB at 1.25.
@@ -101,7 +102,7 @@ class DecodeRandomCrop(grain.transforms.RandomMap):
             )
             pixels, whole = images.decode_reduced(data, name, at_least)
             box = _part_of(whole, height, width, box)
-        return {**record, "image": _resize(pixels, self.size, self.size, box, confined=True)}
+        return {**record, "image": bilinear(pixels, self.size, self.size, box, confined=True)}
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Box:
         (least, most), (narrow, wide) = self.scale, self.ratio
@@ -166,7 +167,7 @@ def resize(image: Array, height: int, width: int, box: Box | None = None) -> Arr
         raise ConfigError(
             f"The box {box} is not inside {image.shape[1]} x {image.shape[0]} pixels."
         )
-    return _resize(image, height, width, box, confined=False)
+    return bilinear(image, height, width, box, confined=False)
 
 
 def resize_with_pad(image: Array, height: int, width: int) -> Array:
@@ -284,76 +285,6 @@ def _affine(mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
         raise ConfigError(f"mean={mean} and std={std} need 3 values each, those of std above 0.")
     affine: Array = np.array([[1 / 255] * 3, np.negative(mean)]) / std
     return affine.astype(np.float32)
-
-
-def _resize(image: Array, height: int, width: int, box: Box, *, confined: bool) -> Array:
-    """With `confined`, pixels wholly outside `box` play no part, as if they were cropped first."""
-    left, top, right, bottom = map(float, box)
-    rows = _taps(top, bottom, image.shape[0], height, confined)
-    columns = _taps(left, right, image.shape[1], width, confined)
-    result = np.empty((height, width, *image.shape[2:]), np.uint8)
-    lines = np.ascontiguousarray(image).reshape(len(image), -1)
-    _filter(lines, *rows, *columns, result.reshape(height, -1))
-    return result
-
-
-@kernel
-def _taps(start: float, stop: float, length: int, size: int, confined: bool) -> tuple[Array, Array]:
-    """Along one axis, each output's first input, and the weights of the inputs from there on.
-
-    All outputs get the same number of weights, so the loop over them is never mispredicted.
-    """
-    low, high = (int(start), min(length, math.ceil(stop))) if confined else (0, length)
-    step = (stop - start) / size
-    reach = max(step, 1.0)
-    count = min(math.ceil(2 * reach), high - low)
-    firsts, weights = np.empty(size, np.int64), np.empty((size, count), np.float32)
-    for i in range(size):
-        middle = start + (i + 0.5) * step
-        firsts[i] = max(low, min(math.floor(middle - reach + 0.5), high - count))
-        total = 0.0
-        for k in range(count):
-            weights[i, k] = max(0.0, 1 - abs(firsts[i] + k + 0.5 - middle) / reach)
-            total += weights[i, k]
-        for k in range(count):
-            weights[i, k] /= total
-    return firsts, weights
-
-
-@kernel
-def _filter(
-    image: Array, tops: Array, down: Array, lefts: Array, across: Array, out: Array
-) -> None:
-    """Resizes [H, W * C] into `out`, a row at a time.
-
-    Rows are blended first: that pass vectorises, and leaves fewer rows for the one that cannot.
-    """
-    channels, taps = out.shape[1] // len(lefts), across.shape[1]
-    start, stop = lefts[0] * channels, (lefts[-1] + taps) * channels
-    line = np.empty(stop - start, np.float32)
-    for y in range(len(out)):
-        line[:] = 0.5  # Weights sum to 1, so this turns the final truncation into rounding.
-        for k in range(down.shape[1]):
-            source, weight = image[tops[y] + k, start:stop], down[y, k]
-            if weight > 0:
-                for i in range(len(line)):
-                    line[i] += weight * np.float32(source[i])
-        for x in range(len(lefts)):
-            at = lefts[x] * channels - start
-            # Unsigned indexes spare a test for negative ones.
-            if channels == 3:
-                red = green = blue = np.float32(0)
-                for k in range(taps):
-                    red += across[x, k] * line[np.uint64(at + 3 * k)]
-                    green += across[x, k] * line[np.uint64(at + 3 * k + 1)]
-                    blue += across[x, k] * line[np.uint64(at + 3 * k + 2)]
-                out[y, 3 * x], out[y, 3 * x + 1], out[y, 3 * x + 2] = red, green, blue
-            else:
-                for c in range(channels):
-                    total = np.float32(0)
-                    for k in range(taps):
-                        total += across[x, k] * line[np.uint64(at + channels * k + c)]
-                    out[y, channels * x + c] = total
 
 
 @kernel

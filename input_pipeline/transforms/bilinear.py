@@ -1,0 +1,107 @@
+"""The antialiased bilinear filter, compiled. It checks nothing: `image.resize` is the way in."""
+
+import math
+
+import numpy as np
+
+from input_pipeline.formats.images import Box
+from input_pipeline.kernels import kernel
+from input_pipeline.records import Array
+
+
+def bilinear(image: Array, height: int, width: int, box: Box, *, confined: bool) -> Array:
+    """Resizes the part `box` of uint8 [H, W] or [H, W, C].
+
+    With `confined`, pixels wholly outside `box` play no part, as if they were cropped first.
+    """
+    left, top, right, bottom = map(float, box)
+    rows = _taps(top, bottom, image.shape[0], height, confined)
+    columns = _taps(left, right, image.shape[1], width, confined)
+    result = np.empty((height, width, *image.shape[2:]), np.uint8)
+    lines = np.ascontiguousarray(image).reshape(len(image), -1)
+    _filter(lines, *rows, *columns, result.reshape(height, -1))
+    return result
+
+
+@kernel
+def _taps(start: float, stop: float, length: int, size: int, confined: bool) -> tuple[Array, Array]:
+    """Along one axis, each output's first input, and the weights of the inputs from there on.
+
+    All outputs get the same number of weights, so the loop over them is never mispredicted.
+    """
+    low, high = (int(start), min(length, math.ceil(stop))) if confined else (0, length)
+    step = (stop - start) / size
+    reach = max(step, 1.0)
+    count = min(math.ceil(2 * reach), high - low)
+    firsts, weights = np.empty(size, np.int64), np.empty((size, count), np.float32)
+    for i in range(size):
+        middle = start + (i + 0.5) * step
+        firsts[i] = max(low, min(math.floor(middle - reach + 0.5), high - count))
+        total = 0.0
+        for k in range(count):
+            weights[i, k] = max(0.0, 1 - abs(firsts[i] + k + 0.5 - middle) / reach)
+            total += weights[i, k]
+        for k in range(count):
+            weights[i, k] /= total
+    return firsts, weights
+
+
+@kernel
+def _blend_rows(image: Array, top: int, weights: Array, start: int, line: Array) -> None:
+    """Fills `line` with the weighted sum of the rows from `top` on, from the value `start` on."""
+    for i in range(len(line)):
+        line[i] = 0.5  # Weights sum to 1, so this turns the final truncation into rounding.
+    in_fours = len(weights) // 4 * 4
+    for k in range(0, in_fours, 4):  # Storing the sum costs more than adding to it.
+        a, b = image[top + k, start:], image[top + k + 1, start:]
+        c, d = image[top + k + 2, start:], image[top + k + 3, start:]
+        wa, wb, wc, wd = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for i in range(len(line)):
+            half = line[i] + wa * np.float32(a[i]) + wb * np.float32(b[i])
+            line[i] = half + wc * np.float32(c[i]) + wd * np.float32(d[i])
+    for k in range(in_fours, len(weights)):
+        source, weight = image[top + k, start:], weights[k]
+        if weight > 0:
+            for i in range(len(line)):
+                line[i] += weight * np.float32(source[i])
+
+
+@kernel
+def _blend_columns(line: Array, starts: Array, weights: Array, out: Array) -> None:
+    """Makes pixel x of `out` the sum of the RGB pixels from `line[starts[x]]` on, by weight."""
+    # Unsigned indexes spare a test for negative ones.
+    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
+    for x in range(np.uint64(len(starts))):
+        at = np.uint64(starts[x])
+        red = green = blue = np.float32(0)
+        for k in range(np.uint64(weights.shape[1])):
+            weight = weights[x, k]
+            red += weight * line[at]
+            green += weight * line[at + one]
+            blue += weight * line[at + two]
+            at += three
+        out[three * x], out[three * x + one], out[three * x + two] = red, green, blue
+
+
+@kernel
+def _filter(
+    image: Array, tops: Array, down: Array, lefts: Array, across: Array, out: Array
+) -> None:
+    """Resizes [H, W * C] into `out`, a row at a time.
+
+    Rows are blended first: that pass is the cheaper, and leaves fewer rows for the other.
+    """
+    channels, taps = out.shape[1] // len(lefts), across.shape[1]
+    start, stop = lefts[0] * channels, (lefts[-1] + taps) * channels
+    line, starts = np.empty(stop - start, np.float32), lefts * channels - start
+    for y in range(len(out)):
+        _blend_rows(image, tops[y], down[y], start, line)
+        if channels == 3:
+            _blend_columns(line, starts, across, out[y])
+            continue
+        for x in range(len(lefts)):
+            for c in range(channels):
+                total = np.float32(0)
+                for k in range(taps):
+                    total += across[x, k] * line[np.uint64(starts[x] + channels * k + c)]
+                out[y, channels * x + c] = total
