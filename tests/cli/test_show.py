@@ -102,6 +102,14 @@ def test_features_and_paths_come_with_their_source_audio(tmp_path, audio, heat_m
         assert len(card.find("image")) == heat_maps
 
 
+def test_codebooks_of_audio_tokens_are_a_heat_map(tmp_path):
+    records = "[{'audio_tokens': np.arange(32).reshape(4, 8), 'text': 'hi'}]"
+    lines = [f"config.sources = {{'own': ip.SourceConfig(source={records})}}"]
+    config = config_file(tmp_path, "speech_text", *lines, "config.audio = 'tokens'")
+    card = page_of(tmp_path, "show", config).find("article")[0]
+    assert card.find("image")[0].pixels().shape == (4, 8, 3)
+
+
 def test_a_codec_page_has_embeddings_and_text(tmp_path):
     (card,) = page_of(tmp_path, "show", "--config=codec", "--rows=1").find("article")
     pipeline = ip.build(config_for(recipe="codec"))
