@@ -105,7 +105,7 @@ def waveform_transforms(config: Config, settings: AugmentConfig, sample_rate: in
     transforms: list[Any] = [augment.ChangeSpeed()] if settings.speeds else []
     if settings.noise:
         own, files = SourceConfig(path=settings.noise), Files(config.cache)
-        source = layouts.open_source(own, "", files, otherwise=sidecars.LAYOUT)
+        source = layouts.open_source(own, "", files, otherwise=sidecars.FILES)
         noise = Stretches(embedded.files_of(source, columns.AUDIO, "audio"), sample_rate)
         transforms.append(
             augment.AddNoise(
