@@ -150,18 +150,14 @@ def _inner_layouts(place: Place, names: Iterable[str]) -> dict[str, Layout]:
 def _is_among_others(place: Place, layout: Layout) -> bool:
     """Whether what looks like a corpus's splits, such as dev-clean/, lies beside other datasets."""
     splits = corpus_splits.folders(place)
-    rest = {
-        name: is_folder for name, is_folder in (place.names or {}).items() if name not in splits
-    }
-    if not (splits and any(rest.values())) or layout.matches(
-        dataclasses.replace(place, names=rest)
-    ):
+    rest = {name: kind for name, kind in (place.names or {}).items() if name not in splits}
+    without_splits = dataclasses.replace(place, names=rest)
+    if not (splits and any(rest.values())) or layout.matches(without_splits):
         return False
     # Beside clear splits, a folder of the same layout is a split with an unusual name.
     own = [layout] if len(splits) > 1 or "train" in splits else []
-    return any(
-        other not in (*own, sidecars.FILES) for other in _inner_layouts(place, rest).values()
-    )
+    others = _inner_layouts(place, rest).values()
+    return any(other not in (*own, sidecars.FILES) for other in others)
 
 
 def _unknown(place: Place) -> DataError:

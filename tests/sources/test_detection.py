@@ -30,6 +30,7 @@ def test_a_table_beside_clips_is_common_voice_only_with_its_columns(tmp_path):
 def test_a_manifest_wins_over_the_corpus_that_it_lists(tmp_path):
     write_librispeech(tmp_path / "LibriSpeech", "train-clean-100")
     write(tmp_path / "train_clean_100.json", '{"audio_filepath": "a.wav", "text": "mine"}\n')
+    write(tmp_path / "train-clean-100.tar.gz")
     assert datasets(tmp_path) == []
     assert column(opened(tmp_path), "text") == ["mine"]
 
