@@ -42,8 +42,13 @@ def test_every_form_gives_every_row_verbatim(name, tmp_path):
         source = pickle.loads(pickle.dumps(opened(path)))
         assert column(source, "text") == TEXTS
         assert source.describe(1) == {
-            "split": "", "id": "a1", "path": f"{tmp_path}/wavs/a1.wav", "text": "NA",
-            "lang": "und", "spk": "s1", "seconds": 2.5,
+            "split": "",
+            "id": "a1",
+            "path": f"{tmp_path}/wavs/a1.wav",
+            "text": "NA",
+            "lang": "und",
+            "spk": "s1",
+            "seconds": 2.5,
         }
 
 
