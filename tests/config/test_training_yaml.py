@@ -1,6 +1,7 @@
 import hashlib
 import subprocess
 import sys
+import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from tests.sources.corpora import write, write_audio, write_common_voice, write_
 from tests.storage import http_server
 from tests.storage.s3_server import forget_cloud_settings
 from tests.storage.test_hub import Hub
+from tests.stores import config_for, write_store
 
 MIXED = """
 experiment:
@@ -128,7 +130,7 @@ def test_the_command_line_picks_the_flows_batch_size(mixed):
     plan = json_of("plan", f"--config={mixed}", "--config.flow=t2s")
     assert {shape["rows"] for shape in plan["shapes"]} == {3}
     report = json_of("debug", "--config", mixed, "--flow=t2s", "--max-batches=1", "--num-workers=0")
-    assert report["batches"][0]["size"] == 3
+    assert (report["batches"], report["records"]) == (1, 3)
 
 
 def test_batch_sizes_are_per_rank(mixed, monkeypatch):
@@ -170,6 +172,17 @@ def test_every_spelling_of_a_corpus(corpus, expected, tmp_path):
     name, source = next(iter(sources.items()))
     assert (name, source.path, source.subset, source.split) == expected
     assert list(sources) == [name, f"{name}_2"]
+
+
+@pytest.mark.parametrize("factor", [1, 5])
+def test_prefetch_factor_is_the_batches_ahead_for_each_worker(factor, tmp_path):
+    store, loaded = write_store(tmp_path, [5] * 8), threading.Semaphore(0)
+    config = config_for(store, loader__threads=2, loader__prefetch_factor=factor)
+    pipeline = ip.build(config, batch_transforms=[lambda batch: loaded.release() or batch])
+    with pipeline.to_numpy() as batches:
+        next(batches)
+        assert all(loaded.acquire(timeout=60) for _ in range(1 + 2 * factor))
+        assert not loaded.acquire(timeout=0.1)
 
 
 def test_values_may_come_from_the_environment(tmp_path, monkeypatch):
