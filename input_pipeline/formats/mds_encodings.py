@@ -27,6 +27,8 @@ _DTYPE_BY_CODE = {
     if (kind, width) != ("f", 1)
 }
 _DTYPE_BY_NAME = {dtype.name: dtype for dtype in _DTYPE_BY_CODE.values()}
+# By its first byte, which is 4 x the rank plus the log of the width of each size.
+_SHAPE_HEADERS = [struct.Struct(f"<x{rank}{width}") for rank in range(64) for width in "BHIQ"]
 _NDARRAY = re.compile(rf"ndarray:({'|'.join(_DTYPE_BY_NAME)})(?::(\d{{1,10}}(?:, ?\d{{1,10}})*))?")
 _PIXEL_BY_MODE = {
     **dict.fromkeys(["L", "P"], np.dtype("u1")),
@@ -170,9 +172,9 @@ def _fixed_array(dtype: np.dtype[Any], shape: tuple[int, ...], data: memoryview)
 
 
 def _shaped_array(dtype: np.dtype[Any], data: memoryview) -> Array:
-    rank, log_width = divmod(data[0], 4)
-    shape = struct.unpack_from(f"<{rank}{'BHIQ'[log_width]}", data, 1)
-    return np.frombuffer(data, dtype, offset=1 + (rank << log_width)).reshape(shape)
+    header = _SHAPE_HEADERS[data[0]]
+    values, shape = np.frombuffer(data, dtype, -1, header.size), header.unpack_from(data)
+    return values if values.shape == shape else values.reshape(shape)
 
 
 def _typed_array(data: memoryview) -> Array:

@@ -27,9 +27,8 @@ from input_pipeline.recipes.recipe import Recipe, commonest, open_sources
 from input_pipeline.records import Record
 from input_pipeline.sources.demonstrations import Demonstrations
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.transforms.actions import ChunkActions, Normalize, Scale
+from input_pipeline.transforms.actions import ChunkActions, Normalize, Scale, TokenizePrompt
 from input_pipeline.transforms.image import DecodeCameras
-from input_pipeline.transforms.text import TokenizeText
 from input_pipeline.transforms.tokenizers import user_tokenizer
 
 _Shapes = Mapping[str, tuple[int, ...]]
@@ -53,9 +52,7 @@ def build(config: RobotConfig) -> Recipe:
     actions = shapes.pop("")
     state = {name: shape for name, shape in shapes.items() if name not in cameras}
     tokenizer = user_tokenizer(config.tokenizer)
-    tokenize = TokenizeText(
-        "prompt", "prompt_tokens", byte_offset=1, max_tokens=config.max_tokens, tokenizer=tokenizer
-    )
+    tokenize = TokenizePrompt(config.max_tokens, tokenizer)
     normalize = [_normalizer(config, actions[-1], state)] if config.norm_stats else []
     return Recipe(
         parts=parts,

@@ -24,8 +24,9 @@ class Demonstrations(View):
 
     def __init__(self, source: Source, config: RobotConfig) -> None:
         super().__init__(source)
-        if isinstance(source, Table):
-            names = set(source.columns())
+        self._table = source if isinstance(source, Table) else None
+        if self._table is not None:
+            names = set(self._table.columns())
         elif isinstance(source, Unindexed):
             names = set(source.read(0)) if len(source) else set()
         else:
@@ -51,9 +52,10 @@ class Demonstrations(View):
             source.expect_columns(self._columns)
 
     def read(self, row: int) -> Record:
-        source = self.inner
         values = (
-            source.values(row, self._columns) if isinstance(source, Table) else source.read(row)
+            self._table.values(row, self._columns)
+            if self._table is not None
+            else self.inner.read(row)
         )
         observation = {key: values[column] for key, column in self.cameras.items()}
         for key, column in self._state.items():
@@ -67,7 +69,7 @@ class Demonstrations(View):
 
 def _numbers(values: Mapping[str, Any], column: str) -> Array:
     value = values[column]
-    if isinstance(value, bytes | memoryview):
+    if isinstance(value, (bytes, memoryview)):
         value = tensor_file.load_array(value, column)
     try:
         # A view would keep the whole sample's bytes until the batch is done, so that each sample

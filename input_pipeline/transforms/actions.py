@@ -1,15 +1,18 @@
-"""Robot actions and state: chunks of one length, and normalisation."""
+"""Robot samples: chunks of actions of one length, normalisation, and prompts."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import grain
 import numpy as np
 
 from input_pipeline.errors import DataError
 from input_pipeline.records import Array, Record
+from input_pipeline.transforms.text import TokenizeText
 
 _EPSILON = 1e-6  # As in openpi, whose models expect exactly its formulas.
+_REMEMBERED_PROMPTS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,7 @@ class ChunkActions(grain.transforms.Map):
     size: int
 
     def map(self, record: Record) -> Record:
-        actions = np.atleast_2d(np.asarray(record["actions"], np.float32))[: self.size]
+        actions = np.array(record["actions"], np.float32, copy=None, ndmin=2)[: self.size]
         if actions.ndim != 2 or not actions.size:
             raise DataError(f"its actions have shape {list(actions.shape)}, not [steps, values].")
         is_pad = np.zeros(self.size, bool)
@@ -69,3 +72,24 @@ class Normalize(grain.transforms.Map):
             "actions": self.actions(record["actions"]),
             "observation": {**observation, **scaled},
         }
+
+
+class TokenizePrompt(TokenizeText):
+    """Adds read-only `prompt_tokens`. A whole episode has one prompt, so they are remembered."""
+
+    def __init__(self, max_tokens: int, tokenizer: Any) -> None:
+        super().__init__(
+            "prompt", "prompt_tokens", byte_offset=1, max_tokens=max_tokens, tokenizer=tokenizer
+        )
+        self._known: dict[str, Array] = {}
+
+    def ids(self, text: str) -> Array:
+        if (ids := self._known.get(text)) is None:
+            ids = super().ids(text).view()
+            ids.flags.writeable = False
+            if len(self._known) >= _REMEMBERED_PROMPTS:
+                self._known = {}
+            # One that may have been cut, which can cost a character of 4 bytes, counts each time.
+            if len(ids) <= self._max_tokens - 4:
+                self._known[text] = ids
+        return ids

@@ -14,6 +14,7 @@ import numpy as np
 from input_pipeline.config.image_text import IMAGENET_MEAN, IMAGENET_STD
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import images
+from input_pipeline.formats.frames import FrameDecoder
 from input_pipeline.formats.images import Box
 from input_pipeline.kernels import kernel
 from input_pipeline.records import Array, Record
@@ -142,11 +143,18 @@ class DecodeCameras(grain.transforms.Map):
 
     cameras: tuple[str, ...]
     size: tuple[int, ...] = ()
+    _decode: FrameDecoder = dataclasses.field(
+        default_factory=FrameDecoder, init=False, repr=False, compare=False
+    )
 
     def map(self, record: Record) -> Record:
         observation = dict(record["observation"])
         for name in self.cameras:
-            pixels = _in_full(_checked(observation[name], name), name, exact=False)
+            data = _checked(observation[name], name)
+            if isinstance(data, np.ndarray):
+                pixels = images.as_rgb(data, name)
+            else:
+                pixels = self._decode(data, name)
             observation[name] = resize_with_pad(pixels, *self.size) if self.size else pixels
         return {**record, "observation": observation}
 
@@ -241,7 +249,7 @@ def _image_of(record: Record) -> tuple[bytes | memoryview | Array, str]:
 
 def _checked(data: Any, name: str) -> bytes | memoryview | Array:
     """Returns a file's bytes, or pixels that were stored as such."""
-    if isinstance(data, bytes | memoryview):
+    if isinstance(data, (bytes, memoryview)):  # A union would be built anew on each call.
         return data
     array = np.asarray(data.convert("RGBA") if hasattr(data, "convert") else data)
     if array.dtype != np.uint8 or not array.ndim:
