@@ -13,7 +13,7 @@ from benchmarks import harness, photos
 SAMPLES = 12_000
 BATCH = 256
 CHUNK = 16
-EPOCHS = 2
+EPOCHS = 3
 CAMERAS = {"image": "external_cam", "wrist_image": "wrist_cam"}
 STATE = {"arm_jp": "arm_joint_pos", "gripper_jp": "gripper_pos"}
 COLUMNS = {

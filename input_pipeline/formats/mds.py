@@ -12,12 +12,12 @@ import io
 import reprlib
 import zlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import orjson
 
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, StorageError
 from input_pipeline.formats.containers import Read, escapes
 from input_pipeline.records import Array
 
@@ -32,6 +32,7 @@ _HASHES_FASTEST_FIRST = (
 )
 _CHUNK_BYTES = 2**27  # Holds a shard of the default size whole, which saves joining chunks.
 _SNAPPY_MAX_RATIO = 22  # Its densest element spends 3 bytes on 64.
+_CODEC_ERRORS = (ValueError, OSError, EOFError, zlib.error)
 _REMEDY = "Copy or download it again, together with its index.json."
 
 _T = TypeVar("_T")
@@ -198,21 +199,50 @@ def decompress(data: bytes, compression: str, size: int, name: str) -> bytes:
         if left != 1:
             raise ValueError(f"it holds {size + 1 - left if left else 'more'}")
         return b"".join(chunks)
-    except (ValueError, OSError, EOFError, zlib.error) as error:
+    except _CODEC_ERRORS as error:
         raise DataError(
             f"{name}: cannot be unpacked with {codec} to {size} bytes: {error}. {_REMEDY}"
         ) from None
 
 
-def _open_stream(data: bytes, codec: str) -> Any:
+def early_sample(file: BinaryIO, codec: str | None, shard: Shard, row: int) -> bytes | None:
+    """Returns a sample's bytes, and reads a compressed `file` only about that far.
+
+    None means that it takes the whole shard: to unpack snappy, or to tell what is damaged.
+    """
+    if codec == "snappy":
+        return None
+    stream, position = _open_stream(file, codec) if codec else file, 0
+
+    def read(start: int, stop: int) -> bytes:
+        nonlocal position
+        if codec:
+            stream.read(start - position)
+        else:
+            stream.seek(start)
+        position = stop
+        return bytes(stream.read(stop - start))
+
+    try:
+        start, stop = offsets(read, shard, "")[row : row + 2].tolist()
+        return data if len(data := read(start, stop)) == stop - start else None
+    except StorageError:
+        raise
+    except (DataError, *_CODEC_ERRORS):
+        return None
+
+
+def _open_stream(source: bytes | BinaryIO, codec: str) -> Any:
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     if codec == "gz":
-        return gzip.open(io.BytesIO(data))
+        return gzip.open(file)
     if codec == "bz2":
-        return bz2.open(io.BytesIO(data))
+        return bz2.open(file)
     import pyarrow
 
     return pyarrow.CompressedInputStream(
-        pyarrow.BufferReader(data), "brotli" if codec == "br" else codec
+        pyarrow.BufferReader(source) if isinstance(source, bytes) else source,  # Needs no GIL.
+        "brotli" if codec == "br" else codec,
     )
 
 

@@ -137,4 +137,4 @@ def commonest(parts: Sequence[Part], measure: Callable[[Record], _H]) -> _H:
 
 
 def _take(source: Source, measure: Callable[[Record], _H], row: int) -> _H:
-    return measure(source.read(row))
+    return measure(source.peek(row))

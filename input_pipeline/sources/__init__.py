@@ -68,6 +68,9 @@ def read_mds(
         path=os.fspath(path), decoders=dict(decoders or {}), allow_pickle=allow_pickle
     )
     table = Mds(layouts.place_of(config, split, Files(cache)), images.decode_stored)
+    for column in columns or ():
+        if len(table) and column not in table.columns():
+            raise _columns.missing(table.path, column, "each of columns", list(table.columns()))
     return table if columns is None else Selection(table, columns)
 
 

@@ -11,6 +11,7 @@ from input_pipeline.formats import tensor_file
 from input_pipeline.records import Array, Record
 from input_pipeline.sources import columns
 from input_pipeline.sources.custom import Unindexed
+from input_pipeline.sources.mds import Mds
 from input_pipeline.sources.source import Source, View
 from input_pipeline.sources.table import Table
 
@@ -52,11 +53,16 @@ class Demonstrations(View):
             source.expect_columns(self._columns)
 
     def read(self, row: int) -> Record:
-        values = (
-            self._table.values(row, self._columns)
-            if self._table is not None
-            else self.inner.read(row)
-        )
+        if self._table is None:
+            return self._record(self.inner.read(row))
+        return self._record(self._table.values(row, self._columns))
+
+    def peek(self, row: int) -> Record:
+        if isinstance(self._table, Mds):
+            return self._record(self._table.peek_values(row, self._columns))
+        return self.read(row)
+
+    def _record(self, values: Record) -> Record:
         observation = {key: values[column] for key, column in self.cameras.items()}
         for key, column in self._state.items():
             observation[key] = _numbers(values, column)

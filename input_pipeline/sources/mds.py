@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from input_pipeline.errors import DataError, StorageError
+from input_pipeline.errors import ConfigError, DataError, StorageError, printable
 from input_pipeline.formats import mds
 from input_pipeline.formats.mds_encodings import DecodeImage, SampleDecoder
 from input_pipeline.records import Array, Record
@@ -19,6 +19,7 @@ from input_pipeline.storage.stored import Stored
 
 INDEX = "index.json"
 _DOWNLOAD_TRIES = 3
+_PEEK_BYTES = 1 << 16
 
 
 def _encoded(data: bytes | memoryview) -> Any:
@@ -65,17 +66,32 @@ class Mds(Packed):
         shard, own = self.locate(row)
         return self.read_in(shard, own, tuple(c.name for c in self.shards[shard].details.columns))
 
+    def peek_values(self, row: int, columns: tuple[str, ...]) -> Record:
+        """Returns `values`, but downloads no more of a shard than it takes to reach the row."""
+        shard, own = self.locate(row)
+        listed, (entry, file) = self.shards[shard].details, self._find(shard)
+        if is_remote(entry.path) and not self.stored(shard).touch():
+            codec = listed.compression if file is listed.zip else None
+            with self.files.open(entry.path, _PEEK_BYTES if codec else 1) as stream:
+                data = mds.early_sample(stream, codec, listed, own)
+            if data is not None:
+                return self.parse(shard, own, data, columns)
+        return self.values(row, columns)
+
     def parse(self, shard: int, row: int, data: bytes, columns: tuple[str, ...]) -> Record:
         own = self.shards[shard]
         key = id(own.details.columns), columns  # Shards with one schema share one tuple.
         if key not in self._decoders:
-            self._decoders[key] = SampleDecoder(
-                own.details.columns,
-                columns,
-                self.config.decoders,
-                self._decode_image,
-                self.config.allow_pickle,
-            )
+            try:
+                self._decoders[key] = SampleDecoder(
+                    own.details.columns,
+                    columns,
+                    self.config.decoders,
+                    self._decode_image,
+                    self.config.allow_pickle,
+                )
+            except ConfigError as error:
+                raise ConfigError(printable(f"{own.path}: {error}")) from None
         return self._decoders[key](data, f"{own.path}, sample {row}")
 
     def offsets(self, shard: int) -> Array:

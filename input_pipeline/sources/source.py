@@ -60,6 +60,10 @@ class Source(abc.ABC):
     def read(self, row: int) -> Record:
         """Returns the record at 0 <= row < len(self)."""
 
+    def peek(self, row: int) -> Record:
+        """Returns a record as `read` does, but if it can without fetching its whole shard."""
+        return self.read(row)
+
     @property
     @abc.abstractmethod
     def identity(self) -> str:
