@@ -1,7 +1,9 @@
 """Tiny robot datasets, written by mosaicml-streaming, and pipelines over them."""
 
 import io
+import itertools
 import json
+import math
 
 import numpy as np
 import pytest
@@ -20,11 +22,15 @@ def jpeg(seed, height=16, width=24, mode="RGB", **options):
 
 
 def write_mds(folder, columns, samples, per_shard=0, **options):
-    """Writes `samples`, with a new shard after each `per_shard` of them."""
+    """Writes `samples`, with a new shard after each `per_shard` of them, which may be a list."""
+    sizes = per_shard if isinstance(per_shard, list) else itertools.repeat(per_shard or math.inf)
+    ends = itertools.accumulate(sizes)
+    end = next(ends)
     streaming = pytest.importorskip("streaming")
     with streaming.MDSWriter(out=str(folder), columns=columns, **options) as writer:
         for i, sample in enumerate(samples):
-            if per_shard and i and not i % per_shard:
+            if i == end:
+                end = next(ends)
                 writer.flush_shard()
                 writer._reset_cache()
             writer.write(sample)

@@ -6,11 +6,13 @@ To use the `s3` fixture, import it and `s3_endpoint` into a conftest.py.
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import pathlib
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from typing import Any
@@ -114,14 +116,17 @@ def _client(endpoint):
 
 @contextlib.contextmanager
 def _moto():
-    from moto.server import ThreadedMotoServer
+    from moto.moto_server.werkzeug_app import create_backend_app
+    from werkzeug.serving import make_server
 
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    # S3 alone: choosing among all of moto's services takes longer than answering does.
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        yield f"http://127.0.0.1:{server.port}"
     finally:
-        server.stop()
+        server.shutdown()
 
 
 def _moto_apart(folder):

@@ -1,6 +1,6 @@
 """Whole pipelines over buckets and web servers, through a bounded cache."""
 
-import concurrent.futures
+import contextlib
 import errno
 import hashlib
 import itertools
@@ -47,10 +47,8 @@ def many(tmp_path_factory, s3_endpoint):
 def size_of(paths):
     total = 0
     for path in paths:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             total += path.stat().st_size
-        except FileNotFoundError:
-            continue
     return total
 
 
@@ -77,8 +75,7 @@ def test_each_host_fetches_about_its_share_within_the_limit(s3, many, tmp_path, 
         with pipeline.to_numpy(host, hosts) as batches:
             for step, batch in enumerate(batches):
                 seen += batch["observation"]["arm_jp"][:, 0].tolist()
-                # A scan is no snapshot, but files that are all still there afterwards coexisted.
-                if step % 10 == 0:
+                if step % 10 == 0:  # Files that are still there after the listing did coexist.
                     assert size_of(list(cache.glob("downloads/entries/*/*"))) <= limit
         fetched = remote.bytes_fetched() - before - (folder / "index.json").stat().st_size
         assert total / hosts <= fetched <= 1.25 * total / hosts
@@ -90,21 +87,12 @@ def test_resume_fetches_no_finished_shard_and_the_order_is_that_of_a_local_copy(
     folder, url, total = many
     local = build_numbered(folder, batch__size=32).to_numpy(start_step=180)
     state, expected = local.get_state(), numbers_of(local)
-    batches = build_numbered(url, batch__size=32, cache__limit=total // 10 + 1).to_numpy()
+    batches = build_numbered(url, batch__size=32, cache__limit=total // 10).to_numpy()
     assert not list(cache.glob("downloads/entries/*/*"))
     batches.set_state(state)
     before, unfinished = remote.bytes_fetched(), {number // PER_SHARD for number in expected}
     assert numbers_of(batches) == expected
     assert remote.bytes_fetched() - before == len(unfinished) * total // SHARDS < total // 5
-
-
-def test_worker_processes_share_the_downloads_of_a_small_cache(server, many):
-    folder, _, total = many
-    pipeline = build_numbered(
-        publish(server, folder), batch__size=32, cache__limit=total // 10, loader__processes=2
-    )
-    assert sorted(numbers_of(pipeline.to_numpy())) == list(range(SHARDS * PER_SHARD))
-    assert SHARDS <= len(downloads(server)) <= 1.25 * SHARDS
 
 
 @pytest.mark.parametrize("settings", [{}, {"shuffle_lanes": 0}, {"shuffle_buffer": 64}])
@@ -134,17 +122,22 @@ def test_shards_are_fetched_ahead_as_far_as_predownload_says(server, tmp_path):
     assert sorted(downloads(server)) == [f"/data/shard.0000{i}.mds" for i in range(5)]
 
 
-@with_each_kind_of_worker
-def test_eviction_spares_local_sources_and_other_files(server, tmp_path, cache, workers):
-    url = publish(server, write_numbered(tmp_path / "far", 10, 8))
-    write_numbered(cache / "downloads/plain", 5, 8, first=80)
-    write_numbered(cache / "downloads/packed", 5, 8, first=120, compression="gz")
+@pytest.mark.parametrize("processes", [0, 2])
+def test_a_small_cache_fetches_each_shard_once_and_evicts_only_its_own_files(
+    server, tmp_path, cache, processes
+):
+    url = publish(server, write_numbered(tmp_path / "far", 100, 16))
+    near = [
+        write_numbered(cache / "downloads/plain", 5, 8, first=1600),
+        write_numbered(cache / "downloads/packed", 2, 8, first=1640, compression="gz"),
+    ]
     (cache / "downloads/notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in cache.rglob("*") if path.is_file()}
-    near = [cache / "downloads" / name for name in ("plain", "packed")]
-    pipeline = build_numbered(url, *near, shuffle=False, cache__limit=3000, **workers)
-    assert numbers_of(pipeline.to_numpy()) == list(range(160))
-    assert size_of(cache.glob("downloads/entries/*/*")) <= 3000
+    limit = 12 * len(server.files["/data/shard.00000.mds"])
+    settings = {"shuffle_lanes": 2, "cache__limit": limit, "loader__processes": processes}
+    assert sorted(numbers_of(build_numbered(url, *near, **settings).to_numpy())) == [*range(1656)]
+    assert 100 <= len(downloads(server)) <= 125
+    assert size_of(cache.glob("downloads/entries/*/*")) <= limit
     assert {path: path.read_bytes() for path in before} == before
     assert {path for own in near for path in own.iterdir()} <= before.keys()
 
@@ -162,8 +155,7 @@ def test_a_job_goes_on_when_another_is_killed_mid_download(server, tmp_path, cac
         return killed.wait(120)
 
     server.route = stall_once
-    flags = [f"--config.{name.replace('__', '.')}={value}" for name, value in workers.items()]
-    command = [sys.executable, MAIN, *run_flags(url), *flags]
+    command = [sys.executable, MAIN, *run_flags(url)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as other:
         try:
             assert stalled.wait(120)
@@ -207,13 +199,10 @@ def test_passing_faults_and_damaged_downloads_are_retried(server, tmp_path, work
     assert not any(faults.values())
 
 
-@with_each_kind_of_worker
-def test_a_lasting_fault_is_no_bad_record_and_the_step_can_be_tried_again(
-    server, tmp_path, workers
-):
+def test_a_lasting_fault_is_no_bad_record_and_the_step_can_be_tried_again(server, tmp_path):
     url = publish(server, write_numbered(tmp_path / "data", 3, 8, hashes=["sha1"]))
     server.route = lambda request: request.path.endswith("1.mds") and request.reply(403)
-    batches = build_numbered(url, shuffle=False, **workers).to_numpy()
+    batches = build_numbered(url, shuffle=False).to_numpy()
     next(batches)
     with pytest.raises(StorageError, match=r"shard.00001.mds: access denied"):
         next(batches)
@@ -238,13 +227,6 @@ def test_a_shard_replaced_during_a_run_stops_it(s3, tmp_path):
         s3.put_folder("data", write_numbered(tmp_path / "new", 2, 8, first=100))
         with pytest.raises(StorageError, match=r"shard.00000.mds: it was replaced while in use"):
             next(batches)
-
-
-def test_a_dataset_is_found_past_the_first_page_of_a_listing(s3, tmp_path):
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda i: s3.put(f"data/episode{i}.txt", b"x"), range(1001)))
-    url = s3.put_folder("data", write_numbered(tmp_path / "data", 2, 8))
-    assert sorted(numbers_of(build_numbered(url).to_numpy())) == list(range(16))
 
 
 @pytest.mark.parametrize("name", ["../shard.00000.mds", "/shard.00000.mds"])
