@@ -20,6 +20,7 @@ from benchmarks import (
     publish,
     robot,
     scale,
+    shards,
     speech,
 )
 
@@ -38,6 +39,8 @@ WORKLOADS = {
 }
 TRAINING = {name: own for name, own in WORKLOADS.items() if "prepare" not in name}
 REPORTS = {
+    "shard_mixing": shards.report_mixing,
+    "shard_downloads": shards.report_downloads,
     "planning": planning.report_speed,
     "padding": planning.report_padding,
     "codec_padding": codec.report_padding,

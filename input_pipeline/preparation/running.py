@@ -39,7 +39,7 @@ class RunningStats:
     @property
     def std(self) -> Array:
         """The population's standard deviation."""
-        return np.sqrt(self._squares / self.count)
+        return np.asarray(np.sqrt(self._squares / self.count))
 
     def quantile(self, share: float) -> Array:
         """Interpolates as `np.quantile` does, and equals it until the first level is full."""

@@ -127,7 +127,8 @@ class Files:
 
 def _stat_remote(url: str) -> Entry | None:
     found = remote.stat(url)
-    if found is None and not is_web(url) and remote.list_folder(url):
+    # Stores with real directories, such as SeaweedFS, show each as an empty object.
+    if not (found and found.size) and not is_web(url) and remote.list_folder(url):
         return Entry(url, 0, "", is_folder=True)
     return found
 

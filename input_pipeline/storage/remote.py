@@ -56,7 +56,7 @@ def is_web(path: str) -> bool:
 
 
 def stat(url: str) -> Entry | None:
-    """Describes an object, or returns None if there is none. A folder is not an object."""
+    """Describes an object, or returns None if there is none. A folder is none, or empty."""
     with _naming(url):
         return _retry(lambda: _stat(url))
 

@@ -38,7 +38,7 @@ def read_by_the_library(folder, scratch):
     """Its own shard readers, which unlike `StreamingDataset` keep nothing in shared memory."""
     stream = streaming.Stream(remote=str(folder), local=str(scratch))
     unset = dict.fromkeys(["split", "validate_hash", "keep_zip"])
-    stream.apply_default({**unset, "download_retry": 0, "download_timeout": 60})
+    stream.apply_default({**unset, "download_retry": 1, "download_timeout": 60})
     for shard in stream.get_shards(streaming.base.world.World.detect(), allow_unsafe_types=True):
         stream.prepare_shard(shard)
         yield from (shard[i] for i in range(shard.samples))
