@@ -112,7 +112,7 @@ def public_surface():
     for name, value in vars(ip.Pipeline).items():
         if not name.startswith("_"):
             yield f"ip.Pipeline.{name}{signature_of(value) if callable(value) else ''}"
-    for name, command in cli.COMMANDS.items():
+    for name in cli.COMMANDS:
         parser = flags.parser_of(name, cli.COMMANDS)
         yield from (f"{name} {flag}" for flag in re.findall(r"--\w+", parser.format_usage()))
 

@@ -93,9 +93,9 @@ class Images(View):
 
         work, value = self._work, record.get("image")
         if work.crop != "random":
-            pixels: Array = image.DecodeImage(work.image_size[0], work.crop, work.exact).map(
-                record
-            )["image"]
+            pixels: Array = image.DecodeImage(
+                work.image_size[0], crop=work.crop, exact=work.exact
+            ).map(record)["image"]
             return pixels
         side = work.image_size[0] * _ROOM_FOR_CROPS
         if isinstance(value, bytes | memoryview):

@@ -121,11 +121,11 @@ def waveform_transforms(config: Config, settings: AugmentConfig, sample_rate: in
 def mask_transforms(settings: AugmentConfig, field: str) -> list[Any]:
     """Returns SpecAugment on `field`, if it is switched on."""
     masks = augment.SpecAugment(
-        field=field,
+        key=field,
         time_masks=settings.time_masks,
-        max_frames=settings.time_mask_frames,
+        time_mask_frames=settings.time_mask_frames,
         frequency_masks=settings.frequency_masks,
-        max_bins=settings.frequency_mask_bins,
+        frequency_mask_bins=settings.frequency_mask_bins,
     )
     return [masks] if settings.time_masks or settings.frequency_masks else []
 

@@ -64,7 +64,7 @@ def _decoder(config: ImageTextConfig) -> Any:
         least, most = config.crop_scale
         return image.DecodeRandomCrop(config.image_size, (least, most), exact=config.exact)
     crop = Crop.SQUASH if config.crop == Crop.SQUASH else Crop.CENTER
-    return image.DecodeImage(config.image_size, crop.value, config.exact)
+    return image.DecodeImage(config.image_size, crop=crop.value, exact=config.exact)
 
 
 def _image_field(config: ImageTextConfig) -> Field:

@@ -119,7 +119,7 @@ def _log_mels(config: SpeechTextConfig, counted: _Counted) -> _Form:
         parts,
         [
             *audio.waveform_transforms(config, settings, framing.sample_rate),
-            LogMelUnlessStored(preset, target="features"),
+            LogMelUnlessStored(preset, out_key="features"),
             *audio.mask_transforms(settings, "features"),
         ],
         {"features": Field(np.float32, (frames, bins), lengths="feature_lens", finite=True)},

@@ -83,43 +83,43 @@ class SpecAugment(grain.transforms.RandomMap):
     Widths are drawn uniformly from 0 to their limit, and masks may overlap.
 
     Attributes:
-        field: The features, [frames, bins].
+        key: The features, [frames, bins].
         time_masks: How many spans of frames to mask.
-        max_frames: The limit on each of those.
+        time_mask_frames: The limit on each of those.
         max_time_share: A second limit, as a share of the clip, which spares short clips.
         frequency_masks: How many spans of bins to mask.
-        max_bins: The limit on each of those.
+        frequency_mask_bins: The limit on each of those.
     """
 
-    field: str = "mel"
+    key: str = "mel"
     time_masks: int = 2
-    max_frames: int = 100
+    time_mask_frames: int = 100
     max_time_share: float = 0.2
     frequency_masks: int = 2
-    max_bins: int = 27
+    frequency_mask_bins: int = 27
 
     def __post_init__(self) -> None:
-        for setting in ("time_masks", "max_frames", "frequency_masks", "max_bins"):
+        for setting in ("time_masks", "time_mask_frames", "frequency_masks", "frequency_mask_bins"):
             _check_range(self, setting, 0, math.inf)
         _check_range(self, "max_time_share", 0, 1)
 
     def random_map(self, record: Record, rng: np.random.Generator) -> Record:
-        features = np.array(record[self.field])
+        features = np.array(record[self.key])
         if features.ndim != 2:
             raise DataError(
-                f"SpecAugment needs {self.field!r} as [frames, bins], not {list(features.shape)}."
+                f"SpecAugment needs {self.key!r} as [frames, bins], not {list(features.shape)}."
             )
         mean = features.mean(dtype=np.float32) if features.size else 0
-        max_frames = min(self.max_frames, int(self.max_time_share * len(features)))
+        max_frames = min(self.time_mask_frames, int(self.max_time_share * len(features)))
         for view, count, limit in (
             (features, self.time_masks, max_frames),
-            (features.T, self.frequency_masks, min(self.max_bins, features.shape[1])),
+            (features.T, self.frequency_masks, min(self.frequency_mask_bins, features.shape[1])),
         ):
             for size, place in rng.random((count, 2)).tolist():
                 width = int(size * (limit + 1))
                 first = int(place * (len(view) - width + 1))
                 view[first : first + width] = mean
-        return {**record, self.field: features}
+        return {**record, self.key: features}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

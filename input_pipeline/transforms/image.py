@@ -39,6 +39,7 @@ class DecodeImage(grain.transforms.Map):
     """
 
     size: int
+    _: dataclasses.KW_ONLY
     crop: str = "squash"
     exact: bool = False
 
@@ -76,6 +77,7 @@ class DecodeRandomCrop(grain.transforms.RandomMap):
     """
 
     size: int
+    _: dataclasses.KW_ONLY
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     exact: bool = False

@@ -100,7 +100,7 @@ PRESETS: dict[str, Preset] = {
 
 @dataclasses.dataclass(frozen=True)
 class LogMel(grain.transforms.Map):
-    """Adds `target`, float32 [frames, bins], from the mono waveform in `source`.
+    """Adds `out_key`, float32 [frames, bins], from the mono waveform in `key`.
 
     The waveform must be at the preset's rate, with full scale at 1. `kaldi` is Lhotse's default
     fbank. `whisper` covers the clip alone. Whisper's own extractor first pads it to 30 s, which
@@ -108,29 +108,30 @@ class LogMel(grain.transforms.Map):
     """
 
     preset: str = "vocos"
-    source: str = "waveform"
-    target: str = "mel"
+    _: dataclasses.KW_ONLY
+    key: str = "waveform"
+    out_key: str = "mel"
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:
             raise ConfigError(f"No log-mel preset {self.preset!r}. Use {', '.join(PRESETS)}.")
 
     def map(self, record: Record) -> Record:
-        waveform = np.asarray(record[self.source])
+        waveform = np.asarray(record[self.key])
         if waveform.ndim != 1 or waveform.dtype.kind != "f":
             raise DataError(
-                f"Log-mels need {self.source!r} as floats of shape [samples], "
+                f"Log-mels need {self.key!r} as floats of shape [samples], "
                 f"but it is {waveform.dtype} {list(waveform.shape)}."
             )
         mel = _log_mel(np.ascontiguousarray(waveform, np.float32), PRESETS[self.preset])
-        return {**record, self.target: mel}
+        return {**record, self.out_key: mel}
 
 
 class LogMelUnlessStored(LogMel):
-    """Passes on a record that has `target` already, for a mix of audio and stored features."""
+    """Passes on a record that has `out_key` already, for a mix of audio and stored features."""
 
     def map(self, record: Record) -> Record:
-        return record if self.target in record else super().map(record)
+        return record if self.out_key in record else super().map(record)
 
 
 def _log_mel(waveform: Array, preset: Preset) -> Array:

@@ -13,13 +13,13 @@ from input_pipeline.transforms.tokenizers import user_tokenizer
 
 
 class TokenizeText(grain.transforms.Map):
-    """Adds int32 ids under `target`, from the string under `source`."""
+    """Adds int32 ids under `out_key`, from the string under `key`."""
 
     def __init__(
         self,
-        source: str = "text",
-        target: str = "text_tokens",
         *,
+        key: str = "text",
+        out_key: str = "text_tokens",
         byte_offset: int = 0,
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
@@ -29,22 +29,22 @@ class TokenizeText(grain.transforms.Map):
         """Sets the ids.
 
         Args:
-            source: The key of the text.
-            target: The key of its ids.
+            key: The key of the text.
+            out_key: The key of its ids.
             byte_offset: Byte b becomes b + this.
             prefix: Ids that go before the bytes.
             suffix: Ids that go after them, and that a cut text keeps.
             max_tokens: Cuts a longer text between characters, and counts it. 0 is no limit.
             tokenizer: Yours, whose ids are then the whole result.
         """
-        self._source, self._target, self._offset = source, target, byte_offset
+        self._key, self._out_key, self._offset = key, out_key, byte_offset
         self._prefix, self._suffix, self._max_tokens = list(prefix), list(suffix), max_tokens
         self._tokenizer = user_tokenizer(tokenizer)
         if 0 < max_tokens <= len(prefix) + len(suffix):
             raise ConfigError(f"max_tokens={max_tokens} leaves no room for text. Raise it.")
 
     def map(self, record: Record) -> Record:
-        return {**record, self._target: self.ids(record[self._source])}
+        return {**record, self._out_key: self.ids(record[self._key])}
 
     def ids(self, text: str) -> Array:
         """Returns the ids of one text."""

@@ -38,7 +38,7 @@ def add_noise(noise, **options):
 
 
 @pytest.mark.parametrize(
-    "transform", [Gain(max_db=6), add_noise([hiss(50), hiss(5000)]), SpecAugment(field="waveform")]
+    "transform", [Gain(max_db=6), add_noise([hiss(50), hiss(5000)]), SpecAugment(key="waveform")]
 )
 def test_a_seed_decides_the_result_and_the_input_is_left_alone(transform):
     value = hiss(100, 80) if isinstance(transform, SpecAugment) else hiss(1000)
@@ -83,7 +83,9 @@ def test_silence_on_either_side_adds_nothing(speech, noise):
 @pytest.mark.parametrize(("frames", "widest"), [(20, 4), (60, 6)])
 def test_masks_are_whole_spans_of_every_allowed_width_and_place(frames, widest):
     mel = hiss(frames, 10)
-    transform = SpecAugment(time_masks=1, max_frames=6, frequency_masks=1, max_bins=3)
+    transform = SpecAugment(
+        time_masks=1, time_mask_frames=6, frequency_masks=1, frequency_mask_bins=3
+    )
     results = draws(transform, "mel", mel, 1000)
     masked = results != mel
     rows, columns = masked.all(2), masked.all(1)
@@ -124,7 +126,7 @@ def test_length_at_a_speed_is_the_predicted_one(samples, speed):
         (lambda: add_noise([]), "no records"),
         (lambda: add_noise([TONE], min_snr_db=11), "min_snr_db=11"),
         (lambda: add_noise([TONE], probability=50), "probability=50"),
-        (lambda: SpecAugment(max_bins=-1), "max_bins=-1"),
+        (lambda: SpecAugment(frequency_mask_bins=-1), "frequency_mask_bins=-1"),
         (lambda: length_at_speed(5, 0.0), "speed must be"),
     ],
 )

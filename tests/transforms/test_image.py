@@ -87,7 +87,7 @@ def test_padding_centres_the_picture_on_black(shape, rows, columns):
 )
 def test_exact_decoding_matches_torchvision_on_photographs(photos, crop, steps):
     for path in photos:
-        ours = DecodeImage(224, crop, exact=True).map({"image": path.read_bytes()})["image"]
+        ours = DecodeImage(224, crop=crop, exact=True).map({"image": path.read_bytes()})["image"]
         assert_within_rounding(ours, transforms.Compose(steps)(Image.open(path).convert("RGB")))
 
 
@@ -110,7 +110,7 @@ def test_reduced_decoding_does_not_shift_a_picture_of_odd_size(orientation, crop
         if crop == "random":
             transform = DecodeRandomCrop(24, scale=(0.5, 0.9), exact=exact)
             return transform.random_map(record, np.random.default_rng(0))["image"]
-        return DecodeImage(24, crop, exact).map(record)["image"]
+        return DecodeImage(24, crop=crop, exact=exact).map(record)["image"]
 
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -184,7 +184,7 @@ def write(image, out, std=IMAGENET_STD):
             "a.jpg: is not",
         ),
         (lambda: DecodeImage(8).map({"image": None, "id": 7}), DataError, "7: .*not None"),
-        (lambda: DecodeImage(8, "middle"), ConfigError, "'middle'"),
+        (lambda: DecodeImage(8, crop="middle"), ConfigError, "'middle'"),
         (lambda: DecodeImage(0), ConfigError, "0 x 0"),
         (lambda: DecodeRandomCrop(8, scale=(1, 0.5)), ConfigError, "scale="),
         (lambda: resize(np.zeros((4, 4, 3)), 2, 2), DataError, "float64"),

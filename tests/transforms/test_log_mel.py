@@ -71,7 +71,7 @@ def test_a_clip_shorter_than_the_window_is_mirrored_again_and_again():
 
 def test_silence_is_the_floor_and_the_record_is_left_alone():
     record = {"audio": np.frombuffer(bytes(4000), np.float32)}
-    result = LogMel(source="audio", target="features").map(record)
+    result = LogMel(key="audio", out_key="features").map(record)
     assert (list(record), list(result)) == (["audio"], ["audio", "features"])
     np.testing.assert_allclose(result["features"], -16.118, atol=1e-3)
 
