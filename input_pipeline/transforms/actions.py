@@ -79,7 +79,11 @@ class TokenizePrompt(TokenizeText):
 
     def __init__(self, max_tokens: int, tokenizer: Any) -> None:
         super().__init__(
-            "prompt", "prompt_tokens", byte_offset=1, max_tokens=max_tokens, tokenizer=tokenizer
+            key="prompt",
+            out_key="prompt_tokens",
+            byte_offset=1,
+            max_tokens=max_tokens,
+            tokenizer=tokenizer,
         )
         self._known: dict[str, Array] = {}
 
