@@ -25,6 +25,7 @@ _Count = TypeVar("_Count", int, Array)
 _SNDFILE_SYSTEM_ERROR = 2
 _SNDFILE_NOT_AUDIO = (1, 7)  # The second is for a name that ends in .mp3, and misleads in words.
 _UNKNOWN_LENGTH = 2**63 - 1
+_MIN_RATE = 100  # Resampling from a damaged header's 1 Hz would fill the memory.
 
 _SHORTFALL = re.compile(r"^ *(?:RIF[FX]|Riff size|riff|FORM|data) : (\d+) \(should be (\d+)", re.M)
 _WHOLE_AUDIO = re.compile(r"^data : \d+$", re.M)
@@ -181,12 +182,14 @@ class _Callbacks:
 
 @contextlib.contextmanager
 def _open(file: AudioFile, name: str) -> Iterator[_Sound]:
-    with _translate_errors(name), _handle(file) as handle, _Sound(handle, closefd=False) as sound:
+    with _translate_errors(name), _handle(file) as handle, _Sound(handle) as sound:
         if sound.frames == _UNKNOWN_LENGTH:
             raise DataError(
                 f"{name}: its header gives no length. It was cut short, or written to a pipe "
                 "and must be encoded again."
             )
+        if sound.samplerate < _MIN_RATE:
+            raise DataError(f"{name}: its header gives a rate of {sound.samplerate} Hz. Mend it.")
         if "should be" in (log := sound.extra_info):
             _refuse_truncated(log, name)
         yield sound
@@ -207,14 +210,17 @@ def _refuse_truncated(log: str, name: str) -> None:
 
 @contextlib.contextmanager
 def _handle(file: AudioFile) -> Iterator[object]:
-    """Gives the form of `file` that libsndfile reads with the fewest calls back into Python."""
+    """Gives the form of `file` that libsndfile reads with the fewest calls back into Python.
+
+    A descriptor is libsndfile's to close: 1.2.0 closes it on an error even when told not to.
+    """
     if isinstance(file, str):
         with open(file, "rb", buffering=0) as raw:
             # soundfile opens under one lock for all threads: wait for a slow disk outside it.
             os.pread(raw.fileno(), 4096, 0)
             try:
                 # An MP3 with padding before its first frame is known only by its name.
-                yield os.fsencode(file) if file.lower().endswith(".mp3") else raw.fileno()
+                yield os.fsencode(file) if file.lower().endswith(".mp3") else os.dup(raw.fileno())
             except (soundfile.LibsndfileError, DataError):
                 raw.read(4096)  # Decoders report a failed read as damage; this tells them apart.
                 raise
@@ -232,9 +238,10 @@ def _handle(file: AudioFile) -> Iterator[object]:
             written = 0
             while written < len(file):
                 written += os.pwrite(descriptor, memoryview(file)[written:], written)
-            yield descriptor
-        finally:
+        except BaseException:
             os.close(descriptor)
+            raise
+        yield descriptor
     else:
         with _handle(io.BytesIO(file)) as handle:
             yield handle

@@ -4,6 +4,7 @@ Transcripts open with quotes and hold odd numbers of them, so a strict CSV reade
 merge the rows of the second kind, and one that ignores quotes would cut those of the first.
 """
 
+import collections
 import csv
 import itertools
 import re
@@ -16,7 +17,9 @@ from input_pipeline.formats import text
 _DELIMITERS = "\t,;|"
 _LINES_BEFORE_HEADER = 20
 _LINES_IN_RECORD = 1000
-_NAMES_A_FILE = re.compile(r'(^|[\t,;|])\s*"?(https?://|[^\t,;|"]*\w\.\w{2,11}"?\s*([\t,;|]|$))')
+_NAMES_A_FILE = re.compile(
+    r'(^|[\t,;|])[^\S\t]*+"?(https?://|[^\t,;|"]*\w\.\w{2,11}"?[^\S\t]*+([\t,;|]|$))'
+)
 
 
 def records(
@@ -36,8 +39,8 @@ def records(
     at, delimiter = _find_header([line for _, line in head], is_header)
     number, header = head[at]
     names = _names(header, delimiter)
-    folded = [own.lower() for own in names if own]
-    if twice := next((own for own in folded if folded.count(own) > 1), None):
+    folded = collections.Counter(own.lower() for own in names if own)
+    if twice := next((own for own, count in folded.items() if count > 1), None):
         raise DataError(f"{name}:{number}: two columns are named {twice!r:.40}. Rename one.")
     rows = _Rows(itertools.chain(head[at + 1 :], lines), header, delimiter)
     needed = max((index + 1 for index, own in enumerate(names) if own), default=0)
@@ -122,6 +125,9 @@ class _Rows:
         return None
 
     def _parsed(self, line: str) -> list[str] | None:
+        # The module's one limit for the process, 128 Ki, is less than a long recording's text.
+        if len(line) > csv.field_size_limit():
+            csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE_CHARACTERS))
         reader = csv.reader(
             [line], delimiter=self._delimiter, strict=True, skipinitialspace=self._padded
         )

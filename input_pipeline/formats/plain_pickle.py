@@ -23,6 +23,7 @@ MAX_OPCODES = 2**21
 MAX_COPIED_BYTES = 2**30
 """The most bytes that calls may allocate in one pickle, which can reuse one argument endlessly."""
 
+_MAX_KEYS_OF_ONE_HASH = 64  # Numbers hash predictably, and a dict of such keys is quadratic.
 _NUMBER_RUN = re.compile(rb"(?:K.|M..|J....|G.{8})++", re.DOTALL)
 _NUMBERS = {"BININT1", "BININT2", "BININT", "BINFLOAT"}
 _LITERALS = {
@@ -51,6 +52,7 @@ def load(
     marks: list[int] = []
     memo: dict[int, Any] = {}
     slots: dict[int, int] = {}  # By id(), so that BUILD can replace a memoised value.
+    keys: dict[int, set[Any]] = {}
     position: Any = stream.tell()
     arg: Any
     copied = 0
@@ -76,7 +78,7 @@ def load(
                 marks.append(len(stack))
             elif op in _OPERANDS or op in _MARKED:
                 start = marks.pop() if op in _MARKED else len(stack) - _OPERANDS[op]
-                _collect(op, stack, start)
+                _collect(op, stack, start, keys)
             elif op == "GLOBAL":
                 stack.append(_find(names, *arg.split(" ", 1)))
             elif op == "STACK_GLOBAL":
@@ -115,8 +117,8 @@ def _numbers(stream: io.BytesIO, position: int) -> Any:
     return pickle.loads(pickle.MARK + run[0] + pickle.LIST + pickle.STOP)
 
 
-def _collect(op: str, stack: list[Any], start: int) -> None:
-    """Moves `stack[start:]` into a new tuple, or into the list or dict below."""
+def _collect(op: str, stack: list[Any], start: int, keys: dict[int, set[Any]]) -> None:
+    """Moves `stack[start:]` into a new tuple, or the list or dict below. Notes `keys` by hash."""
     items = stack[start:]
     del stack[start:]
     if op.startswith("TUPLE"):
@@ -128,6 +130,10 @@ def _collect(op: str, stack: list[Any], start: int) -> None:
             parts = key if isinstance(key, tuple) and len(key) <= 16 else (key,)
             if not all(isinstance(part, str | bytes | int | float | None) for part in parts):
                 raise ValueError("a dict's key is not text, a number or a short tuple of those")
+            if type(key) is not str:
+                (alike := keys.setdefault(hash(key), set())).add(key)
+                if len(alike) > _MAX_KEYS_OF_ONE_HASH:
+                    raise ValueError("too many keys of its dicts have one hash")
             dict.__setitem__(stack[-1], key, value)
 
 

@@ -20,6 +20,7 @@ _WINDOW = 2**14  # One read covers several small members, and wastes little on a
 _ZEROS = bytes(_BLOCK)
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")
 _ADLER_MODULUS = 65521
+_MAX_DIGITS = 32
 _FILES, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"123456", b"xXL"
 _COMPRESSED = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd")
 _METADATA = re.compile(r"__[^/]*__(?:/|$)")
@@ -117,7 +118,7 @@ def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
 
 def _digits(field: bytes, base: int) -> int:
     digits = field.strip(b" \0") or b"0"
-    if not digits.isdigit():
+    if not digits.isdigit() or len(digits) > _MAX_DIGITS:
         raise ValueError(f"{field[:20]!r} is not a number")
     return int(digits, base)
 

@@ -15,6 +15,9 @@ from input_pipeline.errors import DataError
 
 MAX_LINE_CHARACTERS = 16 << 20
 
+MAX_JSON_CHARACTERS = 256 << 20
+"""For a file that is parsed whole, which with gzip may be a thousand times its size."""
+
 
 def lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
     """Yields each line that is not blank, with its number and without its ending.
@@ -60,7 +63,12 @@ def json_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, dict[str, Any]]
 def json_value(file: BinaryIO, name: str) -> Any:
     """Returns the one JSON value in a file."""
     with opened(file, name) as text:
-        return _parse(text.read(), name, 1)
+        content = text.read(MAX_JSON_CHARACTERS + 1)
+    if len(content) > MAX_JSON_CHARACTERS:
+        raise DataError(
+            f"{name} is over {MAX_JSON_CHARACTERS:,} characters long. Is this the right file?"
+        )
+    return _parse(content, name, 1)
 
 
 @contextlib.contextmanager

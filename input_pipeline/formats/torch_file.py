@@ -15,10 +15,11 @@ import numpy as np
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats import plain_pickle
-from input_pipeline.formats.tensor_view import MAX_EXPANDED_BYTES, TensorView, sizes
+from input_pipeline.formats.tensor_view import TensorView, sizes
 from input_pipeline.records import Array
 
 _MAX_CACHED_BYTES = 1024  # One tensor's pickle has about 160.
+_MAX_REPEATED_INTS = 2**20  # A pickle can repeat one row at two bytes a time.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_END = struct.Struct("<4s6xH4xI2x")
 _ZIP_ENTRY = struct.Struct("<10xH12xIHHH8xI")
@@ -135,7 +136,8 @@ def _explain(name: str, error: Exception) -> DataError:
 
 def _find_only(pickle: bytes) -> _Tensor | Array:
     root = _unpickle(io.BytesIO(pickle), lambda tensor: tensor, {})
-    if isinstance(root, list | tuple) and (integers := _integers(root)) is not None:
+    most = len(pickle) + _MAX_REPEATED_INTS
+    if isinstance(root, list | tuple) and (integers := _integers(root, most)) is not None:
         return integers
     found: list[_Tensor | Array] = []
     pending, seen = [root], set()
@@ -157,10 +159,10 @@ def _find_only(pickle: bytes) -> _Tensor | Array:
 _find_cached = functools.lru_cache(maxsize=8192)(_find_only)
 
 
-def _integers(values: Any) -> Array | None:
+def _integers(values: Any, most: int) -> Array | None:
     rows = values if values and isinstance(values[0], list | tuple) else [values]
-    if 8 * len(rows) * len(rows[0]) > MAX_EXPANDED_BYTES:  # A pickle can repeat one row cheaply.
-        return None
+    if len(rows) * len(rows[0]) > most:
+        raise ValueError(f"it repeats its rows to {len(rows)} of {len(rows[0])} values")
     for row in rows:
         if not isinstance(row, list | tuple) or len(row) != len(rows[0]):
             return None

@@ -12,7 +12,7 @@ from input_pipeline.sources.source import Layout, Place
 from input_pipeline.storage.remote import is_web
 
 _METADATA = "metadata.csv"
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')
 
 
 def _fields(line: str) -> list[str]:
