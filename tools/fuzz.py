@@ -6,6 +6,7 @@ corpus for the next run, and one input for each other outcome. The exit status i
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import pathlib
@@ -21,7 +22,10 @@ import traceback
 import atheris
 import psutil
 
-with atheris.instrument_imports(include=["input_pipeline"]):
+with (
+    contextlib.redirect_stderr(io.StringIO()),
+    atheris.instrument_imports(include=["input_pipeline"]),
+):
     from fuzz_targets import TARGETS
 
     from input_pipeline.errors import PipelineError
@@ -29,12 +33,15 @@ with atheris.instrument_imports(include=["input_pipeline"]):
 MAX_INPUT_SECONDS = 2
 MAX_ADDED_BYTES = 2 << 30
 
-_VALUE = re.compile(rb'"[^"\n]*"|\[[^][]*\]|\{[^{}]*\}|[\w.-]+')
+_VALUES = [
+    re.compile(pattern)
+    for pattern in (rb'(?<=: )(?:"[^"]*"|[\w.]+)', rb"\[[^][]*\]", rb"\{[^{}]*\}", rb"[\w.-]+")
+]
 _ODD_VALUES = [
     *rb'null true [] {} [[]] [{}] {"a":1} "" -1 0 0.5 1e999 NaN "\u0000" "~\u0000"'.split(),
     *rb'"\ud800" ".." 4294967295 9007199254740991 9223372036854775808 [-1,-1]'.split(),
     *(b"9" * 400, b"9" * 5000, b'"%s"' % (b"a" * 5000)),
-    *(b"[" * depth + b"]" * depth for depth in (600, 980, 1020, 3000)),
+    *(b"[" * depth + b"]" * depth for depth in (190, 980, 1020, 3000)),
 ]
 
 
@@ -45,7 +52,7 @@ class TooSlow(BaseException):
 def mutate(data, max_size, seed):
     """Swaps a whole value for an odd one, which byte mutations rarely do, or else mutates bytes."""
     rng = random.Random(seed)
-    if rng.random() < 0.4 and (values := list(_VALUE.finditer(data))):
+    if rng.random() < 0.5 and (values := list(rng.choice(_VALUES).finditer(data))):
         start, stop = rng.choice(values).span()
         return (data[:start] + rng.choice(_ODD_VALUES) + data[stop:])[:max_size]
     return atheris.Mutate(data, max_size)
@@ -75,9 +82,7 @@ def fuzz(name, folder, seconds):
         except (Exception, TooSlow) as error:
             frames = traceback.extract_tb(error.__traceback__)
             last = [frames[0], *(f for f in frames if "/input_pipeline/" in f.filename)][-1]
-            where = (
-                f"{name}-{type(error).__name__}-{pathlib.Path(last.filename).stem}-{last.lineno}"
-            )
+            where = f"{name}-{type(error).__name__}-{last.name}-{last.lineno}"
             if where not in found:
                 found.add(where)
                 (folder / where).write_bytes(data)
@@ -88,9 +93,8 @@ def fuzz(name, folder, seconds):
             os._exit(bool(found))
 
     signal.signal(signal.SIGPROF, too_slow)
-    resource.setrlimit(
-        resource.RLIMIT_AS, [psutil.Process().memory_info().vms + MAX_ADDED_BYTES] * 2
-    )
+    most = psutil.Process().memory_info().vms + MAX_ADDED_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
     os.dup2(os.open(folder / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     flags = ["-max_len=16384", "-len_control=0", "-timeout=60", f"-artifact_prefix={corpus}-"]
     atheris.Setup([sys.argv[0], str(corpus), *flags], one, custom_mutator=mutate)

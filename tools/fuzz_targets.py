@@ -72,11 +72,11 @@ def _write(name, data):
     return str(path)
 
 
-def _dataset(names, data, path="data"):
+def _dataset(names, data):
     """Opens a folder with files so named, and reads its first records."""
     for name, part in zip(names, _parts(data, len(names)), strict=True):
         _write(f"data/{name}", part)
-    source = layouts.open_source(SourceConfig(path=path), "train", Confined())
+    source = layouts.open_source(SourceConfig(path="data"), "train", Confined())
     return source.identity, [(source.describe(n), source[n]) for n in range(min(len(source), 3))]
 
 
@@ -85,8 +85,8 @@ def _golden(folder, *names):
     return functools.partial(_dataset, names), lambda: [seed]
 
 
-def _files(names, *seeds, path="data"):
-    return functools.partial(_dataset, names, path=path), lambda: [s.encode() for s in seeds]
+def _files(names, *seeds):
+    return functools.partial(_dataset, names), lambda: [s.encode() for s in seeds]
 
 
 def _mds(data):
@@ -100,13 +100,18 @@ def _mds(data):
         SampleDecoder(shard.columns, None, {}, bytes)(content[ends[0] : ends[:2][-1]])
 
 
-def _mds_seeds():
-    import streaming
+def _mds_values():
     from PIL import Image
 
     values = {"str": "é", "int": 3, "json": {"a": [1]}, "float16": np.float16(1), "bytes": b"x"}
     values |= dict.fromkeys(["ndarray", "ndarray:int16", "ndarray:int16:2,2"], np.eye(2, dtype="h"))
-    values |= {"str_int": 7, "pil": (dot := Image.new("1", (3, 2))), "list[pil]": [dot]}
+    return values | {"str_int": 7, "pil": (dot := Image.new("1", (3, 2))), "list[pil]": [dot]}
+
+
+def _mds_seeds():
+    import streaming
+
+    values = _mds_values()
     for codec in (None, "br", "bz2", "gz", "snappy", "zstd"):
         columns, out = {name: name for name in values}, pathlib.Path(f"mds-{codec}")
         with streaming.MDSWriter(
@@ -114,6 +119,18 @@ def _mds_seeds():
         ) as writer:
             writer.write(values)
         yield NEXT.join(file.read_bytes() for file in sorted(out.iterdir()))
+
+
+def _mds_value(data):
+    encoding, value = _parts(data, 2)
+    column = mds.Column("a", encoding.decode("latin-1"), None)
+    SampleDecoder([column], None, {}, bytes)(len(value).to_bytes(4, "little") + value)
+
+
+def _mds_value_seeds():
+    from streaming.base.format.mds.encodings import mds_encode
+
+    return [name.encode() + NEXT + mds_encode(name, own) for name, own in _mds_values().items()]
 
 
 def _tensors(data):
@@ -241,6 +258,7 @@ _STATS = {"actions": {"mean": [0, 1]}, "state": {"mean": [0.5, 2]}}
 
 TARGETS = {
     "mds": (_mds, _mds_seeds),
+    "mds_value": (_mds_value, _mds_value_seeds),
     "torch": (_tensors, _torch_seeds),
     "npy_safetensors": (_tensors, _flat_seeds),
     "tar": (_tar, _tar_seeds),

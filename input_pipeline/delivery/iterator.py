@@ -112,7 +112,7 @@ class BatchIterator(grain.DatasetIterator):
         path = directory / _STATE_FILE
         try:
             state = json.loads(await asyncio.to_thread(path.read_text))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise StateError(f"{path}: {error}. Restore another checkpoint.") from error
         self.set_state(state)
         return asyncio.sleep(0)

@@ -105,6 +105,7 @@ class _Reader:
             # A number may go on in the next chunk.
             if len(self._text) - end > 2 or not self._read_more():
                 break
+        text.require_shallow(value, self._text[self._at : end], self._name, self.line())
         if self._suspect:
             text.require_unicode(value, self._name, self.line())
         self._at = end

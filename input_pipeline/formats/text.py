@@ -18,6 +18,9 @@ MAX_LINE_CHARACTERS = 16 << 20
 MAX_JSON_CHARACTERS = 256 << 20
 """For a file that is parsed whole, which with gzip may be a thousand times its size."""
 
+MAX_JSON_DEPTH = 200
+"""Parsers reach about 1,000, but printing or pickling such a value overflows the stack."""
+
 
 def lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
     """Yields each line that is not blank, with its number and without its ending.
@@ -55,6 +58,8 @@ def json_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, dict[str, Any]]
             value = orjson.loads(line)
         except orjson.JSONDecodeError:
             value = _parse(line, name, number)
+        else:
+            require_shallow(value, line, name, number)
         if type(value) is not dict:
             raise DataError(f"{name}:{number}: expected a JSON object, found {line[:40]!r}.")
         yield number, value
@@ -92,9 +97,22 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         ) from None
     except (RecursionError, ValueError):
         raise DataError(f"{name}:{first_line}: the JSON is too deep or too large.") from None
+    require_shallow(value, text, name, first_line)
     if "\\ud" in text or "\\uD" in text or not text.isascii():
         require_unicode(value, name, first_line)
     return value
+
+
+def require_shallow(value: Any, text: str, name: str, line: int) -> None:
+    """Raises DataError if the JSON value that was parsed from `text` is nested too deeply."""
+    if len(text) <= 2 * MAX_JSON_DEPTH or text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    level: list[Any] = [[value]]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        inside = (own.values() if isinstance(own, dict) else own for own in level)
+        if not (level := [own for items in inside for own in items if type(own) in (dict, list)]):
+            return
+    raise DataError(f"{name}:{line}: the JSON is too deep: over {MAX_JSON_DEPTH} levels.")
 
 
 def require_unicode(value: Any, name: str, line: int) -> None:

@@ -49,7 +49,7 @@ def parse(described: Any, name: str) -> dict[str, Feature]:
         if "featuresDict" not in described:
             raise ValueError("it has no featuresDict")
         return {path: own for path, own in _leaves(described, (), 0) if own.depth < 2}
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             printable(f"{name} does not describe features as TFDS 4.9 does ({error}). ")
             + "Prepare the dataset again with a recent TFDS."
@@ -99,7 +99,14 @@ def values(
                 record[name] = _value(features[name], *(found[key] for key in own))
         except ConfigError:
             raise
-        except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
+        except (
+            AttributeError,
+            KeyError,
+            TypeError,
+            ValueError,
+            OverflowError,
+            zlib.error,
+        ) as error:
             raise DataError(
                 printable(f"{where}: {name} is not as features.json describes it ({error}).")
             ) from None

@@ -141,7 +141,7 @@ def locate(path: str, folder: str, where: str = "") -> str:
                 "dataset's folder. Use paths relative to that folder."
             )
         return os.path.join(folder, os.path.normpath(path))
-    path = os.path.expanduser(path)
+    path = local.expanded(path)
     if os.path.isabs(path):
         return path
     return os.path.abspath(path if os.path.exists(path) else os.path.join(folder, path))
@@ -179,7 +179,7 @@ class Locator:
             self.folder, self._up = next(found, self.folder), 0
         if path.startswith((".", "~")) or "/." in path or path.partition("/")[0] in self._here:
             if self._only_folder:
-                return os.path.abspath(os.path.join(self.folder, os.path.expanduser(path)))
+                return os.path.abspath(os.path.join(self.folder, local.expanded(path)))
             return locate(path, self.folder)
         return f"{self.folder}/{path}"
 

@@ -61,11 +61,14 @@ def read_note(files: Files, path: str) -> dict[str, Any] | None:
 
 def how_to_finish(note: Mapping[str, Any], folder: str) -> str:
     """Returns a sentence with the command that finishes the run, wherever its folder now is."""
-    command = shlex.join([*note["command"], f"--out={folder}"])
-    if not note["command"]:
-        command = f"the same call of ip.prepare, in {shlex.quote(note['script'])}"
-    elif note["directory"]:
-        command = f"cd {shlex.quote(note['directory'])} && {command}"
+    try:
+        command = shlex.join([*note["command"], f"--out={folder}"])
+        if not note["command"]:
+            command = f"the same call of ip.prepare, in {shlex.quote(note['script'])}"
+        elif note["directory"]:
+            command = f"cd {shlex.quote(note['directory'])} && {command}"
+    except (KeyError, TypeError):
+        command = "the command that began it"
     return printable(f"To finish it, run: {command}")
 
 
@@ -184,9 +187,10 @@ def _open(place: Place) -> Source:
     if manifest is None:
         raise DataError(f"{path}: prepare wrote no such file. Check the path.")
     try:
-        form, kinds, splits = manifest["format"], dict(manifest["columns"]), manifest["splits"]
+        form, kinds = manifest["format"], dict(manifest["columns"])
+        splits = list(map(str, manifest["splits"]))
         listed = [
-            (_inside(own["name"]), int(own["records"]), str(own["split"]), int(own["bytes"]))
+            (_inside(own["name"]), _count(own["records"]), str(own["split"]), _count(own["bytes"]))
             for own in manifest["shards"]
         ]
         if form not in ("mels", "array_record", "mds"):
@@ -212,8 +216,14 @@ def _open(place: Place) -> Source:
     return table
 
 
-def _inside(name: str) -> str:
-    if escapes(name):
+def _count(value: Any) -> int:
+    if not 0 <= value < 2**53:
+        raise ValueError(f"{value!r:.40} is no count")
+    return int(value)
+
+
+def _inside(name: Any) -> str:
+    if not isinstance(name, str) or escapes(name):
         raise ValueError(f"{name!r:.80} is not inside the dataset's folder")
     return name
 

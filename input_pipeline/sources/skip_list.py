@@ -132,7 +132,7 @@ def _parse(lines: Iterable[tuple[int, str]], file: str) -> Iterator[Skip]:
             yield from _parse_object(line.removesuffix(","), file, number)
         else:
             word = line[1:-1] if line[0] == line[-1] in "\"'" and len(line) > 2 else line
-            yield from (Skip(number, id=word), Skip(number, path=os.path.expanduser(word)))
+            yield from (Skip(number, id=word), Skip(number, path=local.expanded(word)))
 
 
 def _parse_object(line: str, file: str, number: int) -> Iterator[Skip]:
@@ -145,6 +145,7 @@ def _parse_object(line: str, file: str, number: int) -> Iterator[Skip]:
             f"{file}:{number}: {line[:40]!r} is no whole JSON object. Give each record a line of "
             'its own, such as {"source": "books", "id": "a17"}, or its id or path alone.'
         )
+    text.require_shallow(values, line, file, number)
     entry = Entry({key.strip().lower(): value for key, value in values.items()}, file, number)
     if (version := entry.number("version", default=VERSION)) != VERSION:
         raise entry.error(
@@ -161,7 +162,7 @@ def _parse_object(line: str, file: str, number: int) -> Iterator[Skip]:
         raise entry.error(f'"lengths" is {lengths!r:.40}. Restore it as it was, or remove it.')
     numbers = {key.lower(): Entry(lengths, file, number).number(key) for key in lengths}
     row = int(entry.number("row", default=-1))
-    yield Skip(number, source.strip(), name, os.path.expanduser(path), data, row, numbers)
+    yield Skip(number, source.strip(), name, local.expanded(path), data, row, numbers)
 
 
 def _search(source: Source, skips: list[Skip]) -> dict[int, Skip]:

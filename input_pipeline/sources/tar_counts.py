@@ -67,7 +67,7 @@ def read_list(files: Files, entry: Entry) -> dict[str, Count]:
                 "Use names relative to that folder."
             )
         return counts
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise _unreadable(path, error) from None
 
 
@@ -148,7 +148,7 @@ def _from_statistics(place: Place, found: Sequence[ShardFile]) -> dict[str, Coun
             return None
         try:
             return Count(_whole(shard_files.read_json(place.files, entry)["successes"]), entry.path)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise _unreadable(entry.path, error) from None
 
     if not found or not found[0].name.endswith(".tar") or read(found[0]) is None:

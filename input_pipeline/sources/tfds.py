@@ -125,12 +125,12 @@ def _shard_files(place: Place, folder: str) -> tuple[str, list[ShardFile], dict[
                 parts |= {"SHARD_INDEX": index, "NUM_SHARDS": total}
                 for key, value in {**parts, "SHARD_X_OF_Y": f"{index}-of-{total}"}.items():
                     name = name.replace(f"{{{key}}}", value)
-                if escapes(name) or length < 0:
+                if escapes(name) or not 0 <= length < 2**53:
                     raise ValueError(f"{name!r:.80} with {length} records is refused")
                 own = os.path.join(folder, name)
                 found.append(ShardFile(name, own, split["name"], entries.get(name)))
                 counts[own] = length
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             printable(f"{path} does not list the shards ({type(error).__name__}: {error}). ")
             + "Prepare the dataset again."

@@ -49,7 +49,7 @@ class Files:
         with local.reading(path):
             try:
                 return local.entry_of(path, os.stat(path))
-            except (FileNotFoundError, NotADirectoryError):
+            except (FileNotFoundError, NotADirectoryError, ValueError):  # The last is for a NUL.
                 return None
 
     def require(self, path: str) -> Entry:
@@ -83,6 +83,8 @@ class Files:
         """Opens a file to be read once, as for indexing. A remote one bypasses the cache."""
         if is_remote(path):
             return io.BufferedReader(_Ranges(self.require(path)), buffer_bytes)
+        if "\0" in path:
+            raise DataError(f"{path!r} holds a NUL character. Check the path.")
         with local.reading(path):
             return open(path, "rb")
 

@@ -45,6 +45,14 @@ def writing(path: str, remedy: str = "Free some space, or choose another path.")
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
 
+def expanded(path: str) -> str:
+    """Expands "~" or "~user" in a path from a file, which may hold what no user's name can."""
+    try:
+        return os.path.expanduser(path)
+    except ValueError:
+        return path
+
+
 def entry_of(path: str, status: os.stat_result) -> Entry:
     """Describes a local file. Its version begins with its time of modification and a dash."""
     # The change time catches a file that was replaced by one with the old size and date.
