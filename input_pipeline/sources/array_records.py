@@ -23,6 +23,7 @@ _PICK = shard_files.named(r"\.array[-_]?records?(-\d+-of-\d+)?$")
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 1 << 15
 _FIRST_TAIL_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 16  # A whole file is padded to these, so no longer tail mends another size.
 _TRIED_RECORDS = 8
 
 
@@ -119,7 +120,7 @@ def _reader(descriptor: int, name: str) -> Any:
 
 
 def _brief(error: Exception) -> str:
-    return str(error).partition("(")[0].partition(";")[0].strip()
+    return str(error).partition("(")[0].partition(";")[0].strip() or "no footer"
 
 
 def _examine(files: Files, entry: Entry) -> tuple[int, bool]:
@@ -143,7 +144,7 @@ def _reader_of_tail(files: Files, entry: Entry) -> Any:
             try:
                 return _reader(copy.fileno(), entry.path)
             except StorageError as error:
-                if not start or "Postscript" in str(error) or size >= 1 << 28:
+                if not start or entry.size % _BLOCK_BYTES or size >= 1 << 28:
                     raise
             stop, size = start, size * 4
 

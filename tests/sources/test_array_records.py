@@ -63,6 +63,17 @@ def test_remote_files_are_counted_from_their_ends(tmp_path, web):  # noqa: F811
     assert tables.downloads(web) == ["0.array_record"]
 
 
+def test_a_cut_remote_file_is_refused_from_its_end(tmp_path, web):  # noqa: F811
+    (folder := tmp_path / "set").mkdir()
+    path = write(folder / "0.array_record", [os.urandom(4 << 20)])
+    os.truncate(path, path.stat().st_size - 100)
+    config = ip.SourceConfig(path=f"{web.publish(folder)}/0.array_record")
+    before = remote.bytes_fetched()
+    with pytest.raises(ip.DataError, match="not a whole ArrayRecord file"):
+        ip.sources.layouts.open_source(config, "", Files())
+    assert remote.bytes_fetched() - before < 1 << 20
+
+
 def test_known_counts_are_trusted_until_a_shard_is_read(folder):
     place = Place(str(folder), None, ip.SourceConfig(path=str(folder)), "", Files())
     paths = [str(folder / "absent"), str(folder / "x-test.array_record-00000-of-00001")]
