@@ -6,6 +6,7 @@ corpus for the next run, and one input for each other outcome. The exit status i
 
 import argparse
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -49,9 +50,11 @@ class TooSlow(BaseException):
     """No parser can mistake this for a fault of its input."""
 
 
-def mutate(data, max_size, seed):
+def mutate(seeds, data, max_size, seed):
     """Swaps a whole value for an odd one, which byte mutations rarely do, or else mutates bytes."""
     rng = random.Random(seed)
+    if rng.random() < 0.3:  # Most of a corpus is soon too broken to get past the syntax.
+        data = rng.choice(seeds)
     if rng.random() < 0.5 and (values := list(rng.choice(_VALUES).finditer(data))):
         start, stop = rng.choice(values).span()
         return (data[:start] + rng.choice(_ODD_VALUES) + data[stop:])[:max_size]
@@ -97,7 +100,8 @@ def fuzz(name, folder, seconds):
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
     os.dup2(os.open(folder / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     flags = ["-max_len=16384", "-len_control=0", "-timeout=60", f"-artifact_prefix={corpus}-"]
-    atheris.Setup([sys.argv[0], str(corpus), *flags], one, custom_mutator=mutate)
+    mutator = functools.partial(mutate, [path.read_bytes() for path in corpus.glob("seed-*")])
+    atheris.Setup([sys.argv[0], str(corpus), *flags], one, custom_mutator=mutator)
     atheris.Fuzz()
 
 

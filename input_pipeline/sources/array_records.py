@@ -143,7 +143,7 @@ def _reader_of_tail(files: Files, entry: Entry) -> Any:
             os.pwrite(copy.fileno(), file.read(stop - start), start)
             try:
                 return _reader(copy.fileno(), entry.path)
-            except StorageError as error:
+            except StorageError:
                 if not start or entry.size % _BLOCK_BYTES or size >= 1 << 28:
                     raise
             stop, size = start, size * 4
