@@ -99,8 +99,7 @@ class Columnar(Table):
         self.expected = self._sources(columns)
 
     def clean_text(self, text: str) -> str:
-        is_gigaspeech = self._kinds.keys() >= _GIGASPEECH or "gigaspeech" in self.path.lower()
-        return gigaspeech.punctuated(text) if is_gigaspeech else text
+        return gigaspeech.punctuated(text) if self._kinds.keys() >= _GIGASPEECH else text
 
     def read(self, row: int) -> Record:
         return self.values(row, tuple(k for k, own in self._described.items() if not own.field))

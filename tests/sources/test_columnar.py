@@ -234,3 +234,11 @@ def test_any_damage_to_arrow_headers_is_a_summary_or_a_data_error(position, nois
         arrow_ipc.summarize(lambda a, b: bytes(data[a:b]), len(data), "x")
     except ip.DataError as error:
         assert "not a whole Arrow file" in str(error)  # noqa: PT017
+
+
+def test_texts_do_not_depend_on_the_name_of_the_folder(tmp_path):
+    row = {"audio": {"bytes": tables.flac(0), "path": "a.wav"}, "text": "NO <COMMA> SIR"}
+    for name in ("gigaspeech", "moved"):
+        (tmp_path / name).mkdir()
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / name / "a.parquet")
+        assert ip.sources.read_audio(tmp_path / name, sample_rate=8000)[0]["text"] == row["text"]
