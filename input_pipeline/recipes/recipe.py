@@ -97,8 +97,8 @@ def open_sources(config: Config, measures: Measures | None) -> list[Opened]:
     `measures` is for users' own Grain sources. None means that the plan needs nothing of them.
     """
     files, opened = Files(config.cache), []
-    for name, own in config.sources.items():
-        own = dataclasses.replace(own, split=own.split or config.split)
+    for name, given in config.sources.items():
+        own = dataclasses.replace(given, split=given.split or config.split)
         if own.source is not None:
             if measures is None:
                 opened.append(Opened(name, own, Unindexed(name, own, files)))
@@ -107,7 +107,10 @@ def open_sources(config: Config, measures: Measures | None) -> list[Opened]:
             continue
         inner = {f"{name}/{key}": value for key, value in layouts.datasets_in(own, files).items()}
         for full_name, dataset in (inner or {name: own}).items():
-            opened.append(Opened(full_name, dataset, layouts.open_source(dataset, "", files)))
+            # A lone split stands in for the config's, but not for one that the source names.
+            as_given = dataclasses.replace(dataset, split=given.split)
+            source = layouts.open_source(as_given, config.split, files)
+            opened.append(Opened(full_name, dataset, source))
     return opened
 
 

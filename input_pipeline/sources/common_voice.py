@@ -85,7 +85,7 @@ def _open(place: Place) -> Listing:
     known: list[str] = []
     tables = {"": place.path}
     if place.names is not None:
-        asked = place.config.split.split("+")
+        asked = place.split.split("+")
         names = place.files.names(folder)
         known = [own for own in dict.fromkeys([*_MAIN, *_POOLS, *asked]) if f"{own}.tsv" in names]
         if not known:

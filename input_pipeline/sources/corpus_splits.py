@@ -13,7 +13,7 @@ _logger = logging.getLogger(__name__)
 
 def folders(place: Place) -> dict[str, str]:
     """Maps the names of the folders at a place that are splits to their paths."""
-    asked = place.config.split.split("+")
+    asked = (place.config.split or place.split).split("+")
     return {
         name: os.path.join(place.path, name)
         for name, is_folder in (place.names or {}).items()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
+import input_pipeline as ip
 from input_pipeline import sources
 from input_pipeline.errors import ConfigError, DataError
 from tests.sources.corpora import (
@@ -15,6 +16,7 @@ from tests.sources.corpora import (
     write_common_voice,
     write_librispeech,
 )
+from tests.stores import config_for
 
 
 def test_librispeech_opens_at_its_root_or_at_any_folder_in_it(tmp_path):
@@ -183,3 +185,12 @@ def test_files_with_no_texts_at_all_are_read_only_on_request(tmp_path):
     with pytest.raises(DataError, match='format="files"'):
         opened(tmp_path)
     assert column(opened(tmp_path, format="files"), "id") == ["noise/hum"]
+
+
+def test_a_pipeline_trains_on_a_lone_split_unless_its_source_names_another(tmp_path):
+    write_librispeech(tmp_path, "dev-clean")
+    config = config_for(tmp_path, recipe="speech_text", audio="paths", batch_size_s2t=2)
+    assert {row["split"] for row in ip.build(config).records(0)} == {"dev-clean"}
+    next(iter(config.sources.values())).split = "train"
+    with pytest.raises(DataError, match='no split "train"'):
+        ip.build(config)
