@@ -119,7 +119,11 @@ def _whole(own: Opened) -> Indexed:
     """Returns the records of all of a source's splits."""
     if not own.source.splits:
         return own.records
-    source = layouts.open_source(dataclasses.replace(own.config, split=""), "", own.source.files)
+    config, files = dataclasses.replace(own.config, split=""), own.source.files
+    source = layouts.open_source(config, "", files)
+    if isinstance(source, Indexed) and source.splits != source.index.facts["splits"]:
+        # Some are read only by name, as Common Voice's `validated` is.
+        source = layouts.open_source(config, "+".join(source.splits), files)
     return _indexed(dataclasses.replace(own, source=source)).records
 
 

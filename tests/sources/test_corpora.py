@@ -194,3 +194,11 @@ def test_a_pipeline_trains_on_a_lone_split_unless_its_source_names_another(tmp_p
     next(iter(config.sources.values())).split = "train"
     with pytest.raises(DataError, match='no split "train"'):
         ip.build(config)
+
+
+def test_common_voice_has_one_table_of_speakers_whichever_split_is_read(tmp_path):
+    write_common_voice(tmp_path, train=["a"], validated=["a", "b"])
+    for name in ("train_0", "validated_0", "validated_1"):
+        write_audio(tmp_path / "clips" / f"{name}.mp3")
+    for split in ("train", "validated"):
+        assert ip.build(config_for(tmp_path, split=split)).info["speakers"] == {"c0": 0, "c1": 1}
