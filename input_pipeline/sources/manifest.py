@@ -1,6 +1,5 @@
 """Manifests: JSON lines, JSON lists, CSV and TSV that list files or links, with their texts."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -48,10 +47,8 @@ class Manifest(Listing):
 
         settings = [os.getcwd(), candidates]
         super().__init__(place, wanted, rows, settings, found.values())
-        # The names in a column of splits are known only now: "validation" may be "dev" there.
-        meant = splits.chosen(place.split, self.splits, place.path)
-        if not all(map(place.wants, meant)):
-            place = dataclasses.replace(place, split="+".join(sorted(meant - {""})))
+        if meant := place.respelled(self.splits):
+            place = meant
             super().__init__(place, wanted, rows, settings)
 
     def of_kind(self, candidates: Sequence[str]) -> Listing:

@@ -1,5 +1,6 @@
 """Mel stores: a folder with `mels.f16` and `meta.jsonl`."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -44,12 +45,11 @@ class MelStore(Indexed):
                 )
         self._entry = place.files.require(self._mels_path)
         self._size = self._entry.size
-        index = place.index(
-            [meta],
-            _COLUMNS,
-            lambda: _rows(place, meta, self._size),
-            [self._size, place.config.lang, place.config.spk, place.config.case],
-        )
+        settings = [self._size, place.config.lang, place.config.spk, place.config.case]
+        rows = functools.partial(_rows, place, meta, self._size)
+        index = place.index([meta], _COLUMNS, rows, settings)
+        if meant := place.respelled(index.facts["splits"]):
+            index = meant.index([meta], _COLUMNS, rows, settings)
         super().__init__(place.path, index, place.files)
         self._mels: Array | None = None
         self.uses_cache = is_remote(place.path)

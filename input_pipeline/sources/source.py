@@ -12,6 +12,7 @@ from input_pipeline.config.common import SourceConfig
 from input_pipeline.errors import printable
 from input_pipeline.records import Array, Record
 from input_pipeline.sources.index import Column, Index, Kind, build_index
+from input_pipeline.sources.splits import chosen
 from input_pipeline.storage.arrays import Arrays, digest
 from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
@@ -170,6 +171,16 @@ class Place:
     def wants(self, split: str) -> bool:
         """Whether records of `split` are to be read. Those of no split always are."""
         return not split or not self.split or split in self.split.split("+")
+
+    def respelled(self, present: Sequence[str]) -> "Place | None":
+        """Returns this place with its split as the data calls it, if that is otherwise.
+
+        The names in a column of splits are known only after indexing: "validation" may be "dev".
+        """
+        meant = chosen(self.split, present, self.path)
+        if all(map(self.wants, meant)):
+            return None
+        return dataclasses.replace(self, split="+".join(sorted(meant - {""})))
 
     def index(
         self,

@@ -138,3 +138,10 @@ def test_an_index_that_was_cut_short_is_built_anew(store, tmp_path):
         path.unlink()
         path.write_bytes(content[: len(content) // 2])
     np.testing.assert_equal(ip.build(config).dataset()[0], before)
+
+
+def test_validation_finds_a_split_called_val(tmp_path):
+    store = write_store(tmp_path, [3, 4], ["a", "b"], split=["train", "val"])
+    assert [r["text"] for r in ip.sources.read_mels(store, split="validation")] == ["b"]
+    with pytest.raises(ip.ConfigError, match='no split "tset"'):
+        ip.sources.read_mels(store, split="train+tset")
