@@ -10,6 +10,8 @@ from input_pipeline.errors import ConfigError, printable
 from input_pipeline.formats import text
 from input_pipeline.storage import local
 from input_pipeline.storage.files import Files, absolute
+from input_pipeline.storage.objects import without_secrets
+from input_pipeline.storage.remote import is_remote
 from input_pipeline.transforms.speech_tokens import default_tokens
 
 VERSION = 1
@@ -43,6 +45,11 @@ def resolve(
 def keep(config: IdsConfig, tables: Mapping[str, Table], files: Files) -> None:
     """Writes the tables to `config.file`, if that is set and they have grown."""
     if config.file and tables != _kept(config.file, files):
+        if is_remote(config.file):
+            raise ConfigError(
+                f"config.ids.file={without_secrets(config.file)} lacks some ids, and only a local "
+                "file can be written. Run once with a local copy, and then upload that."
+            )
         content = json.dumps({"version": VERSION, **tables}, indent=1, ensure_ascii=False)
         local.write_text(absolute(config.file), content + "\n")
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import input_pipeline as ip
+from tests.storage.conftest import server  # noqa: F401
 from tests.stores import config_for, write_store
 
 
@@ -100,3 +101,12 @@ def test_a_span_in_a_language_that_a_supplied_table_lacks_is_named(tmp_path):
     store = write_store(tmp_path, [4], ["<hi>a</hi>"])
     with pytest.raises(ip.ConfigError, match="has <hi> spans"):
         ip.build(config_for(store, code_switching=True, ids__languages={"en": 0}))
+
+
+def test_a_remote_file_is_read_but_cannot_grow(store, tmp_path, server, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ip.ConfigError, match="only a local file can be written"):
+        build(store, file=f"{server.url}/ids.json")
+    saved = build(store, file="ids.json").info
+    server.files["/ids.json"] = (tmp_path / "ids.json").read_bytes()
+    assert build(store, file=f"{server.url}/ids.json").info == saved
