@@ -31,7 +31,7 @@ class Sidecars(Listing):
         """`kind` is a key of `_KINDS`; by default, the first of which a file has a text."""
         if place.names is None:
             raise DataError(f"{place.path} is no folder. Give the folder that holds the files.")
-        self._place, folders = place, _folders(place) or {"": place.path}
+        self._place, folders = place, _folders(place) or _bare_folders(place)
         place = corpus_splits.narrowed(place, folders)
         groups = [
             (split, *group)
@@ -128,6 +128,13 @@ def _folders(place: Place, only_shards: bool = False) -> dict[str, str]:
     if holds(place.path):
         return {"": place.path}
     return {split: path for split, path in corpus_splits.folders(place).items() if holds(path)}
+
+
+def _bare_folders(place: Place) -> dict[str, str]:
+    """Maps each split to its folder if no file of a known kind can lie outside those."""
+    folders, names = corpus_splits.folders(place), place.names or {}
+    has_more = any(names[name] or _kind(name) for name in names.keys() - folders.keys())
+    return folders if folders and not has_more else {"": place.path}
 
 
 IMG2DATASET = Layout(

@@ -202,3 +202,12 @@ def test_common_voice_has_one_table_of_speakers_whichever_split_is_read(tmp_path
         write_audio(tmp_path / "clips" / f"{name}.mp3")
     for split in ("train", "validated"):
         assert ip.build(config_for(tmp_path, split=split)).info["speakers"] == {"c0": 0, "c1": 1}
+
+
+def test_bare_files_keep_their_splits_apart(tmp_path):
+    for name in ("train/cat/a.jpg", "val/cat/b.jpg", "README.txt"):
+        write(tmp_path / name)
+    assert column(opened(tmp_path, format="files"), "id") == ["train/cat/a"]
+    assert column(opened(tmp_path, "validation", format="files"), "id") == ["val/cat/b"]
+    write(tmp_path / "more/c.jpg")
+    assert len(opened(tmp_path, format="files")) == 3
