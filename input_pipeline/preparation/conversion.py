@@ -91,6 +91,7 @@ def prepare(
 
     files = Files(config.cache if config else None)
     source, work = contents.open_contents(data, config, options, files, bool(factory))
+    source.config_name = "data"  # As in `config.sources`, so that the skip list's lines fit it.
     skipped = Screen(config).skipped([source])
     note = {
         "written_by": prepared.WRITER,

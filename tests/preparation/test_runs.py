@@ -312,3 +312,10 @@ def test_a_mistake_is_one_line_and_leaves_nothing(data, tmp_path, flags, expecte
     words = ["prepare", f"--data={data}", f"--out={tmp_path}/out", "--to=array_record"]
     assert expected in error_of(*words, "--log_level=ERROR", *flags)
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_the_skip_list_holds_for_a_source_called_data(data, tmp_path):
+    config, first = ip.load_config("codec"), ip.sources.read_codec(data)[0]["id"]
+    config.errors.skip_list = tmp_path / "skip.jsonl"
+    config.errors.skip_list.write_text(f'{{"source": "data", "id": "{first}"}}')
+    assert ip.prepare(data, tmp_path / "out", to="array_record", config=config)["bad"] == 1
