@@ -209,7 +209,7 @@ class Job:
         split, fraction = known.get("split", ""), self.options.validation_fraction
         if not split and (fraction or self.options.to == Format.MELS):
             split = "train"
-        if split.startswith("train") and is_held_out(name, fraction):
+        if split.lower().startswith("train") and is_held_out(name, fraction):
             split = "validation"
         small: Record = {}
         if self.options.to == Format.MELS:
