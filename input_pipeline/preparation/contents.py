@@ -17,7 +17,7 @@ from input_pipeline.preparation import readers
 from input_pipeline.preparation.encoding import FEATURES, MEL, TOKENS, Work
 from input_pipeline.preparation.options import Format, Options
 from input_pipeline.records import Array
-from input_pipeline.sources import columns, embedded, layouts
+from input_pipeline.sources import columns, embedded, layouts, token_cache
 from input_pipeline.sources.custom import Unindexed
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.pictures import Pictures
@@ -118,7 +118,7 @@ def _reader(
     if isinstance(listing, embedded.Embedded) and listing.column in stored:
         return Tensors(listing, listing.column, -1 if listing.column == TOKENS else 0)
     if work.kind == TOKENS and isinstance(config, SpeechTextConfig) and not transforms:
-        cache = data.token_cache if data.token_cache.root else config.token_cache
+        cache = token_cache.settings_for(data.token_cache, config.token_cache)
         if not cache.root:
             raise ConfigError(
                 f"{source.path} has no audio tokens. Set config.token_cache.root to those that "

@@ -13,6 +13,7 @@ from input_pipeline.sources.audio import AudioCorpus
 from input_pipeline.sources.audio_paths import AudioPaths
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.source import Source, View
+from input_pipeline.storage.files import absolute
 
 _ROOM_FOR_CROPS = 2
 """For random crops, the short side is kept at this many times the final size."""
@@ -61,7 +62,7 @@ class CachedTokens(View):
     def __init__(self, listing: Listing, cache: TokenCacheConfig) -> None:
         self._paths = AudioPaths(listing, cache, required=True, must_open=False)
         super().__init__(listing)
-        self._listing = listing
+        self._listing, self.root = listing, absolute(cache.root)
 
     def read(self, row: int) -> Record:
         if not self._paths.has_tokens(row):

@@ -12,6 +12,7 @@ from input_pipeline.preparation import encoding, finishing
 from input_pipeline.preparation.folder import WORK, Folder
 from input_pipeline.preparation.job import Job, receipt_name
 from input_pipeline.preparation.options import Factory, Options, name_of
+from input_pipeline.preparation.readers import CachedTokens
 from input_pipeline.sources import prepared
 from input_pipeline.sources.embedded import Embedded
 from input_pipeline.sources.listing import Listing
@@ -65,6 +66,8 @@ def settings_of(
         "seed": options.seed * options.shuffle,
         "shard_records": options.shard_records,
     }
+    if isinstance(source, CachedTokens):  # Only its place tells one codec's tokens from another's.
+        settings["token_cache.root"] = digest(source.root)
     return dict(json.loads(json.dumps(settings)))
 
 

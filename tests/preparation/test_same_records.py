@@ -17,6 +17,7 @@ from input_pipeline.preparation import finishing
 from tests.commands import error_of, json_of
 from tests.preparation import corpora
 from tests.preparation.corpora import lines_of, rows_from
+from tests.recipes.clips import save_tokens
 from tests.stores import config_for
 
 TABLES = ["array_record", "mds"]
@@ -279,3 +280,15 @@ def test_golden_datasets_still_open_and_a_newer_one_is_refused(tmp_path, name):
     manifest = json.loads((folder / "prepared.json").read_text())
     (folder / "prepared.json").write_text(json.dumps({**manifest, "version": 2}))
     assert "has version 2" in error_of("plan", f"--data={folder}")
+
+
+def test_tokens_are_found_as_the_recipe_finds_them_and_caches_never_mix(speech, tmp_path):
+    config = config_for(recipe="speech_text", audio="tokens", token_cache__old_prefix="/old")
+    config.token_cache.new_prefix, data = speech, ip.SourceConfig(path=speech)
+    for root in ("one", "other"):
+        save_tokens(tmp_path / root, "/old/u0.wav", [1, 2])
+    data.token_cache.root = tmp_path / "one"
+    assert ip.prepare(data, tmp_path / "out", to="array_record", config=config)["frames"] == 2
+    data.token_cache.root = tmp_path / "other"
+    with pytest.raises(ip.ConfigError, match=r"token_cache\.root was"):
+        ip.prepare(data, tmp_path / "out", to="array_record", config=config)
