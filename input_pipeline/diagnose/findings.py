@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.errors import printable
-from input_pipeline.sources.source import Source, name_record
+from input_pipeline.sources.source import Source, name_record, shown
 
 _logger = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ class Spot:
 
     def describe(self) -> dict[str, str]:
         known = self.source.describe(self.row)
-        return {"source": self.source.config_name, "id": str(known["id"]), "path": known["path"]}
+        names = {key: shown(str(known[key])) for key in ("id", "path")}
+        return {"source": self.source.config_name, **names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Findings:
 
     def fail(self, failure: Failure) -> None:
         """Notes and logs a failure, once for each record."""
+        failure = dataclasses.replace(failure, cause=shown(failure.cause))
         key, ends_worker = failure.spot or failure.step, failure.kind in (Kind.STUCK, Kind.CRASHED)
         with self._lock:
             if failure.spot and ends_worker:

@@ -11,6 +11,7 @@ from input_pipeline.plan.limits import Limits
 from input_pipeline.plan.shapes import WHOLE
 from input_pipeline.plan.steps import Plan
 from input_pipeline.records import Array
+from input_pipeline.sources.source import shown
 
 
 def summarize(assembly: Assembly) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def summarize(assembly: Assembly) -> dict[str, Any]:
     sources = [
         {
             "name": part.name,
-            "path": part.source.path,
+            "path": shown(part.source.path),
             "synthetic_sample": part.source.path.startswith(SAMPLES),
             "split": part.split if part.source.splits else None,
             "weight": part.weight,

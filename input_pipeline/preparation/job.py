@@ -23,7 +23,7 @@ from input_pipeline.preparation.writers import WRITERS
 from input_pipeline.records import Record
 from input_pipeline.sources import columns, prepared
 from input_pipeline.sources.screening import ON_THE_LIST
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.source import Source, shown
 from input_pipeline.storage.arrays import digest
 
 _ALWAYS_TOLERATED = 16
@@ -109,7 +109,7 @@ class Job:
     def name(self, row: int) -> str:
         """Names a record for a message."""
         known = self.source.describe(row)
-        return printable(f'record "{known["id"]}" ({known["path"]})')
+        return printable(shown(f'record "{known["id"]}" ({known["path"]})'))
 
     def write(self, number: int, board: memoryview | None = None) -> Done:
         """Writes a shard's files, one for each split, and then its receipt.
@@ -129,25 +129,27 @@ class Job:
         for row in rows:
             outcome, known = outcomes[row], self.source.describe(row)
             if isinstance(outcome, DataError):
-                bad.append({"id": str(known["id"]), "path": known["path"], "cause": str(outcome)})
+                path, cause = shown(known["path"]), shown(str(outcome))
+                bad.append({"id": str(known["id"]), "path": path, "cause": cause})
             elif outcome:
                 labels = self._labels(outcome, known)
                 # A mel store keeps the splits together, and the order across them.
                 group = "" if self.options.to == Format.MELS else labels["split"]
                 groups.setdefault(group, []).append((outcome, labels))
-        shown = [printable('record "{id}": {cause}'.format(**own)) for own in bad[:_SHOWN_BAD]]
+        lines = ('record "{id}": {cause}'.format(**own) for own in bad[:_SHOWN_BAD])
+        first = [printable(shown(line)) for line in lines]
         if len(bad) > max(_ALWAYS_TOLERATED, self.options.max_bad_rate * len(rows)):
             raise DataError(
                 f"{len(bad):,} of the {len(rows):,} records of shard {number} are bad, over "
                 f"max_bad_rate={self.options.max_bad_rate}. Mend the data, or set that to 1, and "
-                f"run this again. The first is {shown[0]}"
+                f"run this again. The first is {first[0]}"
             )
         kinds: dict[str, str] = {}
         files = [self._write_file(number, split, own, kinds) for split, own in groups.items()]
         dropped = len(rows) - len(bad) - sum(map(len, groups.values()))
         receipt = {"files": files, "kinds": kinds, "bad": bad, "dropped": dropped}
         self.folder.write(receipt_name(number), json.dumps(receipt, default=float).encode())
-        return Done(number, kinds, shown)
+        return Done(number, kinds, first)
 
     def _convert(self, rows: list[int], board: memoryview) -> dict[int, Record | DataError | None]:
         outcomes: dict[int, Record | DataError | None] = {}

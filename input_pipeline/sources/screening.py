@@ -19,7 +19,7 @@ from input_pipeline.daemons import Daemons
 from input_pipeline.errors import FAULTS, DataError, StorageError, cause_of, printable
 from input_pipeline.records import Array
 from input_pipeline.sources.skip_list import Skip, SkipList
-from input_pipeline.sources.source import Source, name_record
+from input_pipeline.sources.source import Source, name_record, shown
 from input_pipeline.storage.files import Files, absolute
 
 _logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Job:
         except FAULTS:
             raise
         except Exception as error:
-            return Outcome(number, None, cause_of(error), isinstance(error, SkippedError))
+            return Outcome(number, None, shown(cause_of(error)), isinstance(error, SkippedError))
 
 
 def starts_of(sources: Sequence[Source]) -> list[int]:

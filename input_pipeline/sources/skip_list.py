@@ -15,7 +15,7 @@ from input_pipeline import progress
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import text
 from input_pipeline.sources.entry import Entry
-from input_pipeline.sources.source import Source, index_of
+from input_pipeline.sources.source import Source, index_of, shown
 from input_pipeline.storage import local
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
@@ -52,7 +52,7 @@ class Skip:
         """Whether a record has this id and path. A relative path need only be the end of its."""
         path, own = str(known["path"]), self.path
         ends_so = not os.path.isabs(own) and path.endswith(f"/{os.path.normpath(own)}")
-        return self.id in ("", str(known["id"])) and (own in ("", path) or ends_so)
+        return self.id in ("", str(known["id"])) and (own in ("", path, shown(path)) or ends_so)
 
 
 class SkipList:
@@ -95,7 +95,8 @@ class SkipList:
 def line_for(source: Source, row: int, lengths: Mapping[str, float], **notes: str) -> str:
     """Returns the line that names a record. `notes` are for people."""
     known = source.describe(row)
-    values = {"source": source.config_name, "id": str(known["id"]), "path": known["path"], **notes}
+    path = shown(known["path"])  # A signature is a secret, and is another by the next run.
+    values = {"source": source.config_name, "id": str(known["id"]), "path": path, **notes}
     values |= {"data": source.identity, "row": row, **({"lengths": lengths} if lengths else {})}
     line = json.dumps(values, ensure_ascii=False)
     return line if line.isprintable() else json.dumps(values)

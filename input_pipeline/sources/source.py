@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,16 +16,23 @@ from input_pipeline.sources.index import Column, Index, Kind, build_index
 from input_pipeline.sources.splits import chosen
 from input_pipeline.storage.arrays import Arrays, digest
 from input_pipeline.storage.files import Files
-from input_pipeline.storage.objects import Entry
+from input_pipeline.storage.objects import Entry, without_secrets
 from input_pipeline.storage.stored import Stored
 
 READERS_VERSION = 1
 """Part of every cached index's key. Raise it when a reader would index the same files otherwise."""
 
+_URL = re.compile(r"https?://\S*[^\s\"'):,.]")
+
+
+def shown(text: str) -> str:
+    """Returns a path, an id or a message without the queries and passwords of the URLs in it."""
+    return _URL.sub(lambda url: without_secrets(url[0]), text)
+
 
 def name_record(known: Mapping[str, Any]) -> str:
     """Names a record for a message, by its `id`, `source` and `path`."""
-    return printable(f'record "{known["id"]}" of {known["source"]} ({known["path"]})')
+    return printable(shown(f'record "{known["id"]}" of {known["source"]} ({known["path"]})'))
 
 
 class Source(abc.ABC):
@@ -195,7 +203,9 @@ class Place:
         key = [READERS_VERSION, self.path, versions, kinds, self.split, settings]
 
         def build() -> Arrays:
-            return build_index(kinds, progress.track(rows(), f"Indexing {self.path}"), self.split)
+            return build_index(
+                kinds, progress.track(rows(), shown(f"Indexing {self.path}")), self.split
+            )
 
         return Index(self.files.derive("index", key, build))
 

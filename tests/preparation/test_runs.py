@@ -16,6 +16,8 @@ import input_pipeline as ip
 from tests.commands import MAIN, call, error_of, json_of
 from tests.preparation import corpora
 from tests.preparation.corpora import files_in, lines_of, numbers_in
+from tests.recipes.pictures import grey
+from tests.storage.conftest import server  # noqa: F401
 
 TRANSFORM = """
 import os, pathlib, time
@@ -319,3 +321,18 @@ def test_the_skip_list_holds_for_a_source_called_data(data, tmp_path):
     config.errors.skip_list = tmp_path / "skip.jsonl"
     config.errors.skip_list.write_text(f'{{"source": "data", "id": "{first}"}}')
     assert ip.prepare(data, tmp_path / "out", to="array_record", config=config)["bad"] == 1
+
+
+def test_the_signatures_of_bad_links_stay_out_of_messages(server, tmp_path, caplog):  # noqa: F811
+    server.files |= {"/good.png": grey(1), "/page.png": b"<html>"}
+    links = [f"{server.url}/{name}.png?sig=SECRET" for name in ("good", "page", "gone")]
+    (tmp_path / "links.csv").write_text("\n".join(["url,text", *(f"{url},a" for url in links)]))
+    data = ip.SourceConfig(path=tmp_path / "links.csv")
+    data.links.allow_private = True
+    assert ip.prepare(data, tmp_path / "out", to="array_record")["bad"] == 2
+    report = lines_of(tmp_path / "out" / "bad_records.jsonl")
+    said = caplog.text + str([(line["path"], line["cause"]) for line in report])
+    flags = [f"--data=s={data.path}", "--config.sources.s.links.allow_private=True"]
+    said += str(call("debug", "--config=image_text", *flags, "--num_workers=0", "--batch_size=3"))
+    assert "page.png" in said
+    assert "SECRET" not in said
