@@ -16,7 +16,7 @@ from input_pipeline.preparation.readers import CachedTokens
 from input_pipeline.sources import prepared
 from input_pipeline.sources.embedded import Embedded
 from input_pipeline.sources.listing import Listing
-from input_pipeline.sources.source import Indexed, Source, View
+from input_pipeline.sources.source import Indexed, Source, innermost
 from input_pipeline.sources.table import Table
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files, absolute
@@ -49,7 +49,7 @@ def settings_of(
     options: Options,
 ) -> dict[str, Any]:
     """Returns all that decides the output, as JSON. Where the data is, and the workers, do not."""
-    inner, facts = _innermost(source), [source.identity]
+    inner, facts = innermost(source), [source.identity]
     if isinstance(inner, Indexed):
         digests = inner.index.facts["digests"]
         facts += [digests[name] for name in sorted(digests) if name != "path"]
@@ -73,19 +73,13 @@ def settings_of(
 
 def directory_for(source: Source) -> str:
     """Returns the working directory if a manifest's paths may depend on it, and else ""."""
-    inner = _innermost(source)
+    inner = innermost(source)
     if not isinstance(inner, Listing) or isinstance(inner, Embedded) or is_remote(inner.path):
         return ""
     first = inner.index.cells["path"][0]
     folder = inner.path if os.path.isdir(inner.path) else os.path.dirname(inner.path)
     is_here = first.startswith(f"{os.getcwd()}/") and not first.startswith(f"{folder}/")
     return os.getcwd() if is_here else ""
-
-
-def _innermost(source: Source) -> Source:
-    while isinstance(source, View):
-        source = source.inner
-    return source
 
 
 def _note_in(folder: Folder) -> dict[str, Any] | None:

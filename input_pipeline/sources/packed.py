@@ -72,7 +72,7 @@ class Packed(Table):
         return self._known_offsets.get(shard, lambda: self.offsets(shard))
 
 
-def index_of(
+def scanned(
     files: Files, entry: Entry, stored: Callable[[], Stored], scan: Callable[[Read, int], Arrays]
 ) -> Arrays:
     """Returns what `scan` finds in a file that has no index of its own, given its reader and size.

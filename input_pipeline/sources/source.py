@@ -154,11 +154,17 @@ class View(Source):
         return self.inner.shard_bytes()
 
 
-def index_of(source: Source) -> Index | None:
-    """Returns the index behind a source, if it has a row for each record."""
+def innermost(source: Source) -> Source:
+    """Returns the source behind any views."""
     while isinstance(source, View):
         source = source.inner
-    return source.index if isinstance(source, Indexed) else None
+    return source
+
+
+def index_of(source: Source) -> Index | None:
+    """Returns the index behind a source, if it has a row for each record."""
+    inner = innermost(source)
+    return inner.index if isinstance(inner, Indexed) else None
 
 
 @dataclasses.dataclass(frozen=True)

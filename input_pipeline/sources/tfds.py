@@ -13,7 +13,7 @@ from input_pipeline.formats.tfds_features import Feature
 from input_pipeline.records import Array, Record
 from input_pipeline.sources import shard_files
 from input_pipeline.sources.array_records import ArrayRecords
-from input_pipeline.sources.packed import Packed, index_of
+from input_pipeline.sources.packed import Packed, scanned
 from input_pipeline.sources.shard_files import ShardFile
 from input_pipeline.sources.source import Layout, Place
 from input_pipeline.sources.table import Shard, Table, shards_of
@@ -61,7 +61,7 @@ class TfdsTfRecords(Packed):
     def offsets(self, shard: int) -> Array:
         own, stored = self.shards[shard], functools.partial(self.stored, shard)
         try:
-            starts = index_of(
+            starts = scanned(
                 self.files,
                 self.entry(shard),
                 stored,

@@ -21,7 +21,7 @@ from input_pipeline.formats.containers import Read
 from input_pipeline.records import Array, Record
 from input_pipeline.sources import columns as names
 from input_pipeline.sources import shard_files, splits, tar_counts
-from input_pipeline.sources.packed import Packed, index_of
+from input_pipeline.sources.packed import Packed, scanned
 from input_pipeline.sources.remembering import Memo
 from input_pipeline.sources.shard_files import ShardFile
 from input_pipeline.sources.source import READERS_VERSION, Layout, Place
@@ -267,7 +267,7 @@ def _members(files: Files, entry: Entry) -> Arrays:
         }
         return Arrays(arrays, {"extensions": list(extensions)})
 
-    return index_of(files, entry, lambda: _unpacked(files, entry), scan)
+    return scanned(files, entry, lambda: _unpacked(files, entry), scan)
 
 
 def _count(files: Files, entry: Entry) -> int:
