@@ -1,5 +1,6 @@
 """Grain data sources and their indexes, with one file for each layout on disk."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ def read_images(data: _Data, *, split: str = "train", cache: CacheConfig | None 
 
 
 def read_mds(
-    path: str | os.PathLike[str],
+    path: _Data,
     *,
     columns: Sequence[str] | None = None,
     decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
@@ -57,17 +58,18 @@ def read_mds(
     """Opens any MDS dataset as a Grain source of dicts, with images decoded to arrays.
 
     Args:
-        path: Its folder or URL.
+        path: Its folder or URL, or a SourceConfig.
         columns: The columns to decode; by default, all.
         decoders: Functions of a value's bytes, by the name of its encoding.
         allow_pickle: Whether to load `pkl` columns, which lets the dataset run any code.
         split: Used if the folder holds a dataset for each split.
         cache: For shards that are downloaded or unpacked.
     """
-    config = SourceConfig(
-        path=os.fspath(path), decoders=dict(decoders or {}), allow_pickle=allow_pickle
-    )
-    table = Mds(layouts.place_of(config, split, Files(cache)), images.decode_stored)
+    config = _config_of(path)
+    config.decoders = {**config.decoders, **(decoders or {})}
+    config.allow_pickle = config.allow_pickle or allow_pickle
+    place = layouts.place_of(config, config.split or split, Files(cache))
+    table = Mds(place, images.decode_stored)
     for column in columns or ():
         if len(table) and column not in table.columns():
             raise _columns.missing(table.path, column, "each of columns", list(table.columns()))
@@ -75,8 +77,12 @@ def read_mds(
 
 
 def _open(data: _Data, split: str, cache: CacheConfig | None, format: str = "auto") -> Source:
+    return layouts.open_source(_config_of(data, format), split, Files(cache))
+
+
+def _config_of(data: _Data, format: str = "auto") -> SourceConfig:
     if not isinstance(data, SourceConfig):
         data = SourceConfig(path=os.fspath(data), format=format)
     if not data.path:
         raise ConfigError("The SourceConfig has no path. Give it one.")
-    return layouts.open_source(data, split, Files(cache))
+    return dataclasses.replace(data)

@@ -124,3 +124,11 @@ def test_5000_shards_under_a_limit_of_256_open_files(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert '"records":5000,' in done.stdout
     assert '"bad_records":0,' in done.stdout
+
+
+def test_a_source_config_serves_as_well_as_a_path():
+    data = ip.load_config("robot").sources["sample"]
+    data.split = "validation"
+    expected = ip.sources.read_mds(data.path, split="validation")
+    assert repr(ip.sources.read_mds(data, allow_pickle=True)) == repr(expected)
+    assert not data.allow_pickle
