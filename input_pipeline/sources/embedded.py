@@ -1,6 +1,6 @@
 """Gives a table a row of the index for each record, as recipes that bucket by length need."""
 
-import concurrent.futures
+import contextlib
 import itertools
 import logging
 import math
@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from input_pipeline.daemons import Daemons
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import text
 from input_pipeline.records import Array, Record
@@ -119,8 +120,8 @@ def _indexing(table: Table, column: str, names_files: bool) -> tuple[Place, Any,
     if table.labels:
         inputs = [table.files.require(table.labels)]
     else:
-        with concurrent.futures.ThreadPoolExecutor(_STATS_AT_ONCE) as pool:
-            inputs = list(pool.map(lambda path: known[path] or table.version_of(path), known))
+        with contextlib.closing(Daemons(_STATS_AT_ONCE)) as pool:
+            inputs = list(pool.map(lambda p: known[p] or table.version_of(p), known, len(known)))
     place = Place(table.path, None, table.config, "", table.files)
     settings = [table.identity, column, names_files and os.getcwd()]
     return place, inputs, lambda: _rows(table, column, names_files), settings

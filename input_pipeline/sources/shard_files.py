@@ -1,7 +1,7 @@
 """Finds the files of a sharded dataset, from one file's name, a pattern of names or a folder."""
 
 import collections
-import concurrent.futures
+import contextlib
 import functools
 import glob
 import io
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from input_pipeline import progress
+from input_pipeline.daemons import Daemons
 from input_pipeline.errors import ConfigError, DataError, StorageError, printable
 from input_pipeline.formats import text
 from input_pipeline.formats.containers import Read
@@ -194,8 +195,8 @@ def described(files: Files, found: Sequence[ShardFile]) -> list[Entry]:
     """Returns each file's entry, asking for those that are not known."""
     if all(file.entry for file in found):
         return [file.entry for file in found if file.entry]
-    with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(lambda file: file.entry or files.require(file.path), found))
+    with contextlib.closing(Daemons(REQUESTS_AT_ONCE)) as pool:
+        return list(pool.map(lambda own: own.entry or files.require(own.path), found, len(found)))
 
 
 def survey(
@@ -231,14 +232,11 @@ def survey(
             announce()
         values = list[Any]()
         # Parsing local files is Python's work, which threads would only contend for.
-        pool = concurrent.futures.ThreadPoolExecutor(threads if is_remote(some[0].path) else 2)
-        try:
-            for value in itertools.chain([None], pool.map(examine_plainly, some)):
+        with contextlib.closing(Daemons(threads if is_remote(some[0].path) else 2)) as pool:
+            for value in itertools.chain([None], pool.map(examine_plainly, some, len(some))):
                 values.append(value)
                 for _ in itertools.islice(ticks, len(results) + len(values) - ticked):
                     ticked += 1
-        finally:
-            pool.shutdown(cancel_futures=True)
         return Arrays({}, {"values": values[1:]})
 
     for first in range(0, len(entries), _FILES_PER_SURVEY):

@@ -1,10 +1,11 @@
 """Folders of files, each with its text in a `.txt` of the same name. img2dataset writes these."""
 
-import concurrent.futures
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from input_pipeline.daemons import Daemons
 from input_pipeline.errors import DataError
 from input_pipeline.sources import corpus_splits, manifest_rows
 from input_pipeline.sources.listing import Listing, Row
@@ -21,7 +22,7 @@ _KINDS = {
 }
 _KIND_OF = {extension: kind for kind, own in _KINDS.items() for extension in own}
 _REMOTE_READS_AT_ONCE = 32
-_CHUNK = 4096
+_READS_AHEAD = 4096
 
 
 class Sidecars(Listing):
@@ -109,9 +110,8 @@ def _rows(place: Place, split: str, paths: list[str], kind: str) -> Iterator[Row
     if not is_remote(place.path):
         yield from map(row, pairs)
         return
-    with concurrent.futures.ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
-        for start in range(0, len(pairs), _CHUNK):
-            yield from pool.map(row, pairs[start : start + _CHUNK])
+    with contextlib.closing(Daemons(_REMOTE_READS_AT_ONCE)) as pool:
+        yield from pool.map(row, pairs, _READS_AHEAD)
 
 
 def _folders(place: Place, only_shards: bool = False) -> dict[str, str]:

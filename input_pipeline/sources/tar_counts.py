@@ -1,12 +1,13 @@
 """How many samples each tar holds: as the dataset publishes it, or counted once and shared."""
 
-import concurrent.futures
+import contextlib
 import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from input_pipeline.daemons import Daemons
 from input_pipeline.errors import DataError, printable
 from input_pipeline.formats.containers import escapes
 from input_pipeline.sources import shard_files
@@ -153,8 +154,8 @@ def _from_statistics(place: Place, found: Sequence[ShardFile]) -> dict[str, Coun
 
     if not found or not found[0].name.endswith(".tar") or read(found[0]) is None:
         return {}
-    with concurrent.futures.ThreadPoolExecutor(shard_files.REQUESTS_AT_ONCE) as pool:
-        counts = zip(found, pool.map(read, found), strict=True)
+    with contextlib.closing(Daemons(shard_files.REQUESTS_AT_ONCE)) as pool:
+        counts = zip(found, pool.map(read, found, len(found)), strict=True)
         return {file.path: count for file, count in counts if count}
 
 

@@ -1,6 +1,6 @@
 """Audio tokens that a trainer saved earlier, under the SHA-1 of each audio file's path."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from input_pipeline.config.common import TokenCacheConfig
+from input_pipeline.daemons import Daemons
 from input_pipeline.errors import DataError, printable
 from input_pipeline.formats import tensor_file
 from input_pipeline.records import Array
@@ -76,8 +77,9 @@ class TokenCache:
             entries = self._files.entries(self.root, recursive=True)
         else:  # A folder's time changes with its list of files.
             folders = [entry.path for entry in self._files.entries(self.root) if entry.is_folder]
-            with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-                entries = [own for inner in pool.map(self._files.entries, folders) for own in inner]
+            with contextlib.closing(Daemons(_THREADS)) as pool:
+                listed = pool.map(self._files.entries, folders, len(folders))
+                entries = [own for inner in listed for own in inner]
             # But not when they are overwritten, as by another codec, so some files are watched.
             watched = [
                 entry for entry in entries[:: len(entries) // _WATCHED + 1] if entry.is_folder
