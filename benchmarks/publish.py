@@ -1,10 +1,11 @@
-"""Turns results into the tables and the chart of docs/performance.md."""
+"""Turns results into the tables and the chart of the docs."""
 
 import pathlib
 import re
 import statistics
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+_BLOCK = re.compile(r"(<!-- (\w+) -->\n\n).*?(?=\n<!-- end -->)", re.DOTALL)
 _OURS, _LIMIT = "input_pipeline", "limit"
 _COLOURS = {_OURS: "#3574d4", _LIMIT: "#d9dde3", "": "#7d8796"}
 
@@ -32,12 +33,11 @@ def table(workloads):
 
 def write(workloads, reports):
     """Draws the chart, and replaces what stands between each `<!-- NAME -->` and `<!-- end -->`."""
-    text = PAGE.read_text()
-    for name, content in {"workloads": table(workloads), **reports}.items():
-        block = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
-        text = text[: block.start(1)] + content + text[block.end(1) :]
-    PAGE.write_text(text)
-    _chart(workloads, PAGE.with_suffix(".svg"))
+    tables = {"workloads": table(workloads), **reports}
+    for page in DOCS.glob("*.md"):
+        text = _BLOCK.sub(lambda found: f"{found[1]}{tables[found[2]]}", page.read_text())
+        page.write_text(text)
+    _chart(workloads, DOCS / "performance.svg")
 
 
 def _kind(result):
