@@ -6,6 +6,7 @@ WebDataset `tars/`, and as `arrow/` for Hugging Face `datasets`.
 
 import concurrent.futures
 import functools
+import importlib.util
 import io
 import json
 import math
@@ -22,6 +23,9 @@ MAX_TOKENS = 512
 PAD, BOS, EOS = 256, 257, 258
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
+_HAS_SPDL = bool(
+    importlib.util.find_spec("spdl")
+)  # It needs FFmpeg's libraries, so it is optional.
 _TARS = 6
 # Every loader gets whole batches for each worker, on any count that a baseline may choose.
 _EPOCHS = harness.CORES
@@ -93,10 +97,14 @@ def usual_transforms(pair):
     """Pillow and torchvision on an image or its file, and padded byte tokens."""
     image, text = pair
     image = Image.open(io.BytesIO(image)) if isinstance(image, bytes) else image
+    return _torchvision()(image.convert("RGB")).numpy(), _tokens(text)
+
+
+def _tokens(text):
     ids = [BOS, *text.encode(), EOS]
     tokens = np.full(MAX_TOKENS, PAD)
     tokens[: len(ids)] = ids
-    return _torchvision()(image.convert("RGB")).numpy(), tokens
+    return tokens
 
 
 class _Transformed:
@@ -158,6 +166,34 @@ def plain_grain(folder, threads):
     return harness.rate(len(images) for images, _ in batches)
 
 
+def with_spdl(folder, threads):
+    """SPDL's threads, decoding and resizing with FFmpeg, and normalising each batch with torch."""
+    import spdl.io
+    import spdl.pipeline
+    import torch
+
+    torch.set_num_threads(1)
+    files, (mean, std) = Files(folder), torch.tensor([MEAN, STD]).view(2, 3, 1, 1) * 255
+    size = {"scale_width": SIZE, "scale_height": SIZE, "scale_mode": None, "scale_algo": "bilinear"}
+    squash = spdl.io.get_video_filter_desc(**size, pix_fmt="rgb24")
+
+    def load(rows):
+        paths = [files.paths[row] for row in rows]
+        pixels = spdl.io.load_image_batch(paths, width=None, height=None, filter_desc=squash)
+        images = spdl.io.to_torch(pixels).permute(0, 3, 1, 2).float().sub_(mean).div_(std)
+        return images, np.stack([_tokens(files.texts[row]) for row in rows])
+
+    order = _EPOCHS * random.Random(0).sample(range(len(files)), len(files))
+    builder = spdl.pipeline.PipelineBuilder().add_source(order).aggregate(BATCH)
+    pipeline = builder.pipe(load, concurrency=threads).add_sink(2).build(num_threads=threads)
+
+    def counts():
+        with pipeline.auto_stop():
+            yield from (len(images) for images, _ in pipeline)
+
+    return harness.rate(counts())
+
+
 def ours(folder, exact=False, data="tars"):
     """Whole epochs of `folder / data` to a JAX device, from the iterator's creation on."""
     import jax
@@ -212,6 +248,7 @@ def _workload(make, target):
             harness.Contender("WebDataset", web_dataset, workers),
             harness.Contender("Hugging Face datasets", hugging_face, workers),
             harness.Contender("plain Grain", plain_grain, workers),
+            *[harness.Contender("SPDL", with_spdl, workers)] * _HAS_SPDL,
             harness.Contender("limit: only decoding", only_decoding),
         ],
     )
