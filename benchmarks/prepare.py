@@ -67,7 +67,7 @@ def ours(folder, workers=0):
 
     prepare, _ = ip.prepare, ip.transforms
     data = folder / "manifest.jsonl"
-    return _real_time(folder, lambda out: prepare(data, out, to="mels", workers=workers))
+    return _real_time(folder, lambda out: prepare(data, out, to="mels", num_workers=workers))
 
 
 def from_prepared(folder, to):

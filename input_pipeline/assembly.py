@@ -23,6 +23,7 @@ from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shapes import WHOLE, Shape, Shard
 from input_pipeline.plan.shuffling import hash_of
 from input_pipeline.records import Batch
+from input_pipeline.sources import custom
 from input_pipeline.sources.screening import Screen
 
 
@@ -50,7 +51,12 @@ class Assembly:
 
         self._own_record_transforms = [*config.record_transforms, *record_transforms]
         own_batch_transforms = [*config.batch_transforms, *batch_transforms]
-        self.has_own_transforms = bool(self._own_record_transforms or own_batch_transforms)
+        self._own_keys = custom.shared_keys(self.records.sources) - recipe.fields.keys()
+        self.has_own_fields = bool(
+            self._own_record_transforms or own_batch_transforms or self._own_keys
+        )
+        if self._own_record_transforms:
+            self._own_record_transforms.insert(0, fields.Widen(tuple(recipe.fields)))
         self._record_transforms = [*recipe.record_transforms, *self._own_record_transforms]
         self._batch_transforms = [*recipe.batch_transforms, *own_batch_transforms]
         transforms = [*self._record_transforms, *self._batch_transforms]
@@ -113,15 +119,16 @@ class Assembly:
 
     @functools.cached_property
     def fields(self) -> fields.Fields:
-        """The recipe's fields, and those that users' record transforms add."""
-        if not self._own_record_transforms:
+        """The recipe's fields, and those that users' own sources and record transforms add."""
+        if not (self._own_record_transforms or self._own_keys):
             return self.recipe.fields
         with self._screen.in_force():
             after = probing.probe(self.transformed, self.plan, self.records.sources)
         if not all(isinstance(record, dict) for record in after.values()):
             raise ConfigError("A record transform gave no dict. It must return the record.")
         before = self._transform_records(self.recipe.record_transforms)[next(iter(after))]
-        added = [{k: v for k, v in record.items() if k not in before} for record in after.values()]
+        known = before.keys() - self._own_keys
+        added = [{k: v for k, v in record.items() if k not in known} for record in after.values()]
         places = [self.records.locate(number) for number in after]
         lengths = {
             name: [int(getattr(self.recipe.parts[i], name).values[row]) for i, row in places]

@@ -60,10 +60,10 @@ class Pipeline:
     def specs(self, sharding: Any = None) -> list[Batch]:
         """Returns a tree of `jax.ShapeDtypeStruct` for each shape that `to_jax(sharding)` gives.
 
-        With your own transforms, this loads one batch of each shape.
+        With fields of your own, this loads one batch of each shape.
         """
         placement, assembly = Placement(sharding), self._assembly
-        if assembly.has_own_transforms:
+        if assembly.has_own_fields:
             dataset = assembly.dataset(placement.shard)
             batches = map(dataset.__getitem__, self._plan.step_of_each_shape())
         else:

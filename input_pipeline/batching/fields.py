@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shapes import Shape
-from input_pipeline.records import Array
+from input_pipeline.records import Array, Record
 
 
 class Axis(NamedTuple):
@@ -28,6 +29,7 @@ class Axis(NamedTuple):
 
 FRAMES, TOKENS = Axis("frames"), Axis("tokens")
 NO_DEFAULT = ...
+_NARROW = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,18 @@ class Field:
 
 
 Fields: TypeAlias = Mapping[str, "Field | Fields"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Widen:
+    """Turns 16-bit floats under `keys` to float32: a user's sum over float16 would overflow."""
+
+    keys: tuple[str, ...]
+
+    def __call__(self, record: Record) -> Record:
+        arrays = {key: own for key in self.keys if isinstance(own := record.get(key), np.ndarray)}
+        narrow = {key: own for key, own in arrays.items() if own.dtype in _NARROW}
+        return {**record, **{key: own.astype(np.float32) for key, own in narrow.items()}}
 
 
 def infer(records: Sequence[Mapping[str, Any]], lengths: Mapping[str, Sequence[int]]) -> Fields:

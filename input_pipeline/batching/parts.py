@@ -179,9 +179,14 @@ def _filter(part: Part, bounds: Bounds) -> tuple[Any, dict[str, int]]:
 def why_empty(part: Part, filtered: dict[str, int]) -> str:
     """Says why a source gives no records, and what to do."""
     where, splits = f"Source {part.name} ({part.source.path})", part.source.splits
+    if not filtered and len(part.source):
+        filtered = {part.why_no_frames: len(part.source)}
     if filtered:
         reasons = ", ".join(f"{count} {reason}" for reason, count in filtered.items())
-        return f"{where} has every record filtered out: {reasons}. Check those limits."
+        remedy = "Check those limits."
+        if list(filtered) == [part.why_no_frames]:
+            remedy = "Check that it suits this recipe, and its paths: `root` places relative ones."
+        return f"{where} has every record filtered out: {reasons}. {remedy}"
     if splits:
         return f'{where} has no split "{part.split}". Set split to one of: {", ".join(splits)}.'
     return f"{where} is empty. Check the path, or write the dataset again."

@@ -78,10 +78,9 @@ def show(summary: dict[str, Any], output: Output) -> None:
     )
     padding = summary["padding"]
     if summary["has_frames"]:
-        output.line(
-            f"Padding: {padding['frames']:.1%} of frames, {padding['tokens']:.1%} of tokens, "
-            f"{padding['cells']:.1%} of frames x tokens."
-        )
+        tokens = f", {padding['tokens']:.1%} of tokens, {padding['cells']:.1%} of frames x tokens"
+        has_tokens = padding["tokens"] < 1
+        output.line(f"Padding: {padding['frames']:.1%} of frames{tokens * has_tokens}.")
     output.line(
         f"An epoch's last batches: {summary['duplicates']:,} duplicates, "
         f"{summary['filler']:,} filler rows, {summary['dropped']:,} dropped."

@@ -15,7 +15,7 @@ _OPTIONS = [
     ("seed", at_least(0), "N", "picks the order of --shuffle (default: 0)"),
     ("shard_records", at_least(0), "N", "the records in a shard (default: by their size)"),
     ("max_bad_rate", float, "SHARE", "stop if more of a shard's records are bad (default: 0.9)"),
-    ("workers", at_least(0), "N", "shards at a time (default: one for each core)"),
+    ("num_workers", at_least(0), "N", "shards at a time (default: one for each core)"),
     ("ray_address", str, "HOST:PORT", "work on this Ray cluster"),
     ("ray_gpus", float, "N", "the GPUs that each Ray worker asks for (default: 0)"),
 ]

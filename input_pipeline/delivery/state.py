@@ -10,7 +10,10 @@ from input_pipeline.storage.arrays import digest
 
 VERSION = 1
 _MAX_NAMED_SOURCES = 16  # With this and at most 128 shapes, a state stays under 4 KB.
-_GO_ON = "Restore with the same data and settings, or go on from that step with start_step={}."
+_GO_ON = (
+    "Restore with the same data and settings, or go on in a new order with start_step={}. "
+    "If the batch size changed, scale that step to stay in the same epoch."
+)
 
 
 @dataclasses.dataclass(frozen=True)

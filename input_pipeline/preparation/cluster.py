@@ -41,7 +41,7 @@ def run(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
         try:
             while True:
                 # Tasks that wait make a cluster that scales itself grow.
-                most = options.workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1
+                most = options.num_workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1
                 running += map(start, itertools.islice(waiting, max(most - len(running), 0)))
                 if not running:
                     return

@@ -41,7 +41,10 @@ def recipe_of(config: Config) -> str:
     for kind, name in _RECIPES.items():
         if isinstance(config, kind):
             return name
-    raise ConfigError(f"{config!r:.60} is no recipe's config. Get one from ip.load_config().")
+    raise ConfigError(
+        f"{config!r:.60} is of no recipe that prepare knows: {', '.join(_RECIPES.values())}. "
+        "Give one of those, from ip.load_config(), or none."
+    )
 
 
 def open_contents(

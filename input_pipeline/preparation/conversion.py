@@ -50,7 +50,7 @@ def prepare(
     seed: int = 0,
     shard_records: int = 0,
     max_bad_rate: float = 0.9,
-    workers: int = 0,
+    num_workers: int = 0,
     ray_address: str = "",
     ray_gpus: float = 0.0,
 ) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def prepare(
         shuffle: Whether to write the records in a random order, which `seed` picks.
         shard_records: How many of the source's records make a shard. 0 chooses by their size.
         max_bad_rate: Stops if a larger share of a shard's records, and more than 16, are bad.
-        workers: How many shards are done at a time. 0 is one for each core, and 1 is this process.
+        num_workers: Shards done at a time. 0 is one for each core, and 1 is this process.
         ray_address: The Ray cluster to work on, in place of this machine.
         ray_gpus: The GPUs that each Ray worker asks for.
 

@@ -41,7 +41,7 @@ class Options(Section):
     seed: int = within(0, 0, 2**63 - 1)
     shard_records: int = within(0, 0, 2**24)
     max_bad_rate: float = within(0.9, 0, 1)
-    workers: int = within(0, 0, 2**20)
+    num_workers: int = within(0, 0, 2**20)
     ray_address: str = ""
     ray_gpus: float = within(0.0, 0, 1024)
 

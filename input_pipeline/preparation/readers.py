@@ -28,10 +28,14 @@ class Labelled(View):
             k: list(v) for k, v in config.index.items() if k in ("id", "text", "lang", "spk")
         }
         self._fixed = {key: value for key in ("lang", "spk") if (value := getattr(config, key))}
+        self._text_key = config.text_key
 
     def read(self, row: int) -> Record:
         known = {name: values[row] for name, values in self._known.items()}
-        return {**self.inner.read(row), **known, **self._fixed}
+        record = self.inner.read(row)
+        if self._text_key:
+            record["text"] = record.pop(self._text_key)
+        return {**record, **known, **self._fixed}
 
 
 class Sounds(View):

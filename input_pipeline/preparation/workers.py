@@ -23,12 +23,12 @@ def run(job: Job, numbers: Sequence[int]) -> Generator[Done, None, None]:
     waiting = collections.deque(numbers)
     # A worker takes seconds to start, so a job that looks small stays here while it is quick.
     # A user's model is not loaded here to find that out, as it would keep its GPU memory.
-    is_quick = not (job.options.workers or job.factory) and len(waiting) <= _FEW_SHARDS
+    is_quick = not (job.options.num_workers or job.factory) and len(waiting) <= _FEW_SHARDS
     while is_quick and waiting:
         began = time.monotonic()
         yield job.write(waiting.popleft())
         is_quick = (time.monotonic() - began) * len(waiting) < _WORTH_WORKERS_SECONDS
-    count = min(job.options.workers or usable_cores(), len(waiting))
+    count = min(job.options.num_workers or usable_cores(), len(waiting))
     yield from _in_processes(job, waiting, count) if count > 1 else map(job.write, waiting)
 
 
@@ -36,7 +36,7 @@ def _in_processes(
     job: Job, waiting: collections.deque[int], count: int
 ) -> Generator[Done, None, None]:
     """A shard whose worker dies has one more try."""
-    pickled = pickling.dumps(job, "set workers=1")
+    pickled = pickling.dumps(job, "set num_workers=1")
     children: dict[int, Child] = {}
     in_hand: dict[int, int] = {}
     retried: set[int] = set()

@@ -61,6 +61,21 @@ class AtSpeed(View):
         return {**self.inner.describe(row), "speed": self._speed}
 
 
+class AtRate(View):
+    """A user's own records, resampled if they state another `sample_rate`."""
+
+    def __init__(self, inner: Source, sample_rate: int) -> None:
+        super().__init__(inner)
+        self._rate = sample_rate
+
+    def read(self, row: int) -> Record:
+        record = self.inner.read(row)
+        if (rate := int(record.get("sample_rate", self._rate))) == self._rate:
+            return record
+        waveform = audio.resample(np.asarray(record["waveform"], np.float32), rate, self._rate)
+        return {**record, "waveform": waveform, "sample_rate": self._rate}
+
+
 def features_column(preset: str) -> str:
     """Names the column of a table that holds log-mels computed earlier."""
     return f"log_mel_{preset}"
@@ -76,6 +91,7 @@ def parts_of(own: Opened, tokens: Column, framing: Framing, settings: AugmentCon
     source: Source = own.source
     if isinstance(source, Custom):
         seconds = source.index.column("seconds")
+        source = AtRate(source, framing.sample_rate)
     else:
         source = corpus = AudioCorpus(own.listing, framing.sample_rate)
         seconds = corpus.seconds()
@@ -139,4 +155,4 @@ def refuse_augmentation(settings: AugmentConfig, why: str, *, waveforms: bool, m
 
 def seconds_of(sample_rate: int) -> Callable[[Record], float]:
     """Returns the measure of a record of a user's own source."""
-    return lambda record: len(record["waveform"]) / sample_rate
+    return lambda record: len(record["waveform"]) / int(record.get("sample_rate", sample_rate))

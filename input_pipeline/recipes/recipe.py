@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import logging
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +15,7 @@ from input_pipeline.batching.parts import Bounds, Part, why_empty
 from input_pipeline.config.common import Config, SourceConfig
 from input_pipeline.errors import DataError, printable
 from input_pipeline.records import Record
-from input_pipeline.sources import embedded, layouts, screening
+from input_pipeline.sources import embedded, layouts, screening, splits
 from input_pipeline.sources.custom import Custom, Measures, Unindexed
 from input_pipeline.sources.index import Column
 from input_pipeline.sources.listing import Listing
@@ -21,6 +23,8 @@ from input_pipeline.sources.source import Indexed, Source
 from input_pipeline.sources.table import Table
 from input_pipeline.sources.tensors import Tensors
 from input_pipeline.storage.files import Files
+
+_logger = logging.getLogger(__name__)
 
 _H = TypeVar("_H", bound=Hashable)
 
@@ -111,7 +115,21 @@ def open_sources(config: Config, measures: Measures | None) -> list[Opened]:
             as_given = dataclasses.replace(dataset, split=given.split)
             source = layouts.open_source(as_given, config.split, files)
             opened.append(Opened(full_name, dataset, source))
+    for each in opened:
+        _warn_if_not_held_out(each)
     return opened
+
+
+def _warn_if_not_held_out(own: Opened) -> None:
+    """A source with no splits is used whole, which in evaluation may be the training data."""
+    named_so = splits.is_held_out(splits.of_path(os.path.basename(own.source.path)))
+    if splits.is_held_out(own.config.split) and not (own.source.splits or named_so):
+        _logger.warning(
+            'Source %s has no splits, so all of it serves as "%s". If you also train on it, hold '
+            "records out, as prepare --validation_fraction does, or name other data.",
+            printable(own.name),
+            printable(own.config.split),
+        )
 
 
 def commonest(parts: Sequence[Part], measure: Callable[[Record], _H]) -> _H:

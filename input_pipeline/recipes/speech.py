@@ -26,6 +26,7 @@ from input_pipeline.recipes import audio, counting, speech_ids
 from input_pipeline.recipes.recipe import Opened, Recipe, open_sources
 from input_pipeline.records import Record
 from input_pipeline.sources import columns, layouts
+from input_pipeline.sources.custom import Custom
 from input_pipeline.sources.index import Column
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.mel_store import NUM_BINS
@@ -142,11 +143,14 @@ def _tables(config: SpeechConfig, opened: Sequence[Opened]) -> dict[str, speech_
         own.records if own.source.splits == own.records.index.facts["splits"] else _whole(own)
         for own in opened
     ]
-    speakers = {name for source in seen for name in source.index.names("spk")}
+    speakers = sorted({name for source in seen for name in source.index.names("spk")})
+    if all(isinstance(own, Custom) for own in seen) and all(map(str.isdecimal, speakers)):
+        speakers.sort(key=int)  # A torch Dataset's speakers 0 to n keep their numbers.
     languages = {name for source in seen for name in source.index.names("lang")}
     spans = {own.name: _span_languages(own) if config.code_switching else [] for own in opened}
     files = Files(config.cache)
-    tables = speech_ids.resolve(config.ids, speakers, languages.union(*spans.values()), files)
+    all_languages = sorted(languages.union(*spans.values()))
+    tables = speech_ids.resolve(config.ids, speakers, all_languages, files)
     for own in (own for own in opened if own.config.weight):
         _check_known(own, "spk", "speakers", tables["speakers"])
         _check_known(own, "lang", "languages", tables["languages"])

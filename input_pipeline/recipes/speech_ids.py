@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from input_pipeline.config.speech import IdsConfig
@@ -23,7 +23,7 @@ Table = dict[str, int]
 
 
 def resolve(
-    config: IdsConfig, speakers: set[str], languages: set[str], files: Files
+    config: IdsConfig, speakers: Sequence[str], languages: Sequence[str], files: Files
 ) -> dict[str, Table]:
     """Returns the three tables: as supplied, or else as in `config.file` with new names added."""
     kept = _kept(config.file, files)
@@ -59,9 +59,10 @@ def vocab_size(tokens: Table) -> int:
     return max(tokens["byte_offset"] + _BYTES, *(number + 1 for number in tokens.values()))
 
 
-def _grown(table: Table, names: set[str]) -> Table:
+def _grown(table: Table, names: Sequence[str]) -> Table:
     first = max(table.values(), default=-1) + 1
-    return table | {name: i for i, name in enumerate(sorted(names - table.keys()), first)}
+    new = (name for name in names if name not in table)
+    return table | {name: i for i, name in enumerate(new, first)}
 
 
 def _completed(tokens: Table, languages: Table, is_supplied: bool) -> Table:

@@ -47,7 +47,7 @@ def read_images(data: _Data, *, split: str = "train", cache: CacheConfig | None 
 
 
 def read_mds(
-    path: _Data,
+    data: _Data,
     *,
     columns: Sequence[str] | None = None,
     decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
@@ -58,14 +58,14 @@ def read_mds(
     """Opens any MDS dataset as a Grain source of dicts, with images decoded to arrays.
 
     Args:
-        path: Its folder or URL, or a SourceConfig.
+        data: Its folder or URL, or a SourceConfig.
         columns: The columns to decode; by default, all.
         decoders: Functions of a value's bytes, by the name of its encoding.
         allow_pickle: Whether to load `pkl` columns, which lets the dataset run any code.
         split: Used if the folder holds a dataset for each split.
         cache: For shards that are downloaded or unpacked.
     """
-    config = _config_of(path)
+    config = _config_of(data)
     config.decoders = {**config.decoders, **(decoders or {})}
     config.allow_pickle = config.allow_pickle or allow_pickle
     place = layouts.place_of(config, config.split or split, Files(cache))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.records import Record
 from input_pipeline.sources import screening
 from input_pipeline.sources.index import Index, Kind, build_index
-from input_pipeline.sources.source import Indexed, Source
+from input_pipeline.sources.source import Indexed, Source, innermost
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files
 
@@ -23,6 +24,7 @@ Measures = Mapping[str, Callable[[Record], float]]
 """The numbers that a recipe's plan needs of each record, and how to take them from one."""
 
 _LABELS = {"text": Kind.TEXT, "lang": Kind.NAME, "spk": Kind.NAME}
+_CONSUMED = {"id", *_LABELS, "audio_path", "waveform", "sample_rate"}
 
 
 class Unindexed(Source):
@@ -61,7 +63,11 @@ class _Unread(Unindexed):
 
 
 class Custom(Indexed):
-    """The source's records, with `id`, `text`, `lang` and `spk` as the index has them."""
+    """The source's records, with `id`, `text`, `lang` and `spk` as the index has them.
+
+    Attributes:
+        other_keys: Those of its first record that are no label and no audio.
+    """
 
     def __init__(self, name: str, config: SourceConfig, measures: Measures, files: Files) -> None:
         checked = _Unread(name, config, files)
@@ -76,8 +82,16 @@ class Custom(Indexed):
                 raise ConfigError(
                     f"{where}.index[{column!r}] has {len(values)} values for {size} records."
                 )
+        job = screening.Job("indexing", [checked], functools.partial(_keys, where, config.source))
+        readable = (
+            own.value for own in screening.current().each(job, range(size)) if not own.cause
+        )
+        keys: set[str] = next(readable, set())
+        if keys and not (config.text_key or "text" in {*keys, *config.index}):
+            _logger.warning('%s has no "text", only %s. Set its text_key.', where, sorted(keys))
+        self.other_keys = keys - _CONSUMED - {config.text_key}
         self._unread: dict[int, str] = {}
-        arrays = build_index(kinds, _rows(checked, config, measures, self._unread))
+        arrays = build_index(kinds, _rows(checked, config, keys, measures, self._unread))
         if causes := list(self._unread.values()):
             _logger.warning("%s: left out %d records. The first: %s", where, len(causes), causes[0])
         super().__init__(where, Index(arrays), files)
@@ -89,24 +103,38 @@ class Custom(Indexed):
         return {**self._source[row], **labels}
 
 
+def shared_keys(sources: Sequence[Source]) -> set[str]:
+    """Returns the `other_keys` that all of `sources` have. Only users' own have any."""
+    inner = map(innermost, sources)
+    keys = [own.other_keys if isinstance(own, Custom) else set() for own in inner]
+    return set.intersection(*keys)
+
+
 def _rows(
-    source: _Unread, config: SourceConfig, measures: Measures, unread: dict[int, str]
+    source: _Unread,
+    config: SourceConfig,
+    keys: set[str],
+    measures: Measures,
+    unread: dict[int, str],
 ) -> Iterator[tuple[Any, ...]]:
     """Yields the index. A record that cannot be read has length 0, and its cause in `unread`."""
     screen, where, size = screening.current(), source.path, len(source)
     # As lists, because a column of a filtered table would be indexed by its old row numbers.
     known = {name: list(column) for name, column in config.index.items()}
     known.update({name: [v] * size for name in ("lang", "spk") if (v := getattr(config, name))})
-    job = screening.Job("indexing", [source], functools.partial(_keys, where, config.source))
-    readable = (own.value for own in screen.each(job, range(size)) if not own.cause)
-    first: set[str] = next(readable, set())
-    missing = [name for name in (*measures, *(_LABELS.keys() & first)) if name not in known]
+    getters: dict[str, Callable[[Record], Any]] = {
+        name: operator.itemgetter(name) for name in _LABELS if name in keys
+    }
+    if config.text_key:
+        getters["text"] = operator.itemgetter(config.text_key)
+    missing = {name: get for name, get in {**measures, **getters}.items() if name not in known}
     outcomes = (screening.Outcome(row, {}) for row in range(size))
     if missing:
         _logger.info("%s.index lacks %s, so every record is read once now.", where, sorted(missing))
-        missing += {"id"} & first - known.keys()  # Ids alone are not worth that pass.
-        work = functools.partial(_values, where, config.source, measures, missing)
-        job = screening.Job("indexing", [source], work)
+        if "id" in keys - known.keys():  # Ids alone are not worth that pass.
+            missing["id"] = operator.itemgetter("id")
+    work = functools.partial(_values, where, config.source, missing)
+    job = screening.Job("indexing", [source], work)
     for outcome in progress.track(
         screen.run(job, range(size)) if missing else outcomes, f"Indexing {where}", size
     ):
@@ -119,10 +147,14 @@ def _rows(
             values.update(dict.fromkeys(measures, 0), id=source.describe(row)["id"])
             screen.left_out(job, outcome)
         with _using(where, row):
-            labels = [values[name] for name in ("id", *_LABELS)]
-            texts = [v.decode() if isinstance(v, bytes) else str(v) for v in labels]
+            own_id, text, *names = (_as_text(values[name]) for name in ("id", *_LABELS))
             lengths = [_length(name, values[name]) for name in measures]
-        yield "", *texts, *lengths
+        yield "", own_id, config.case.apply(text), *names, *lengths
+
+
+def _as_text(label: Any) -> str:
+    label = label.item() if hasattr(label, "item") else label  # NumPy's and torch's scalars.
+    return label.decode() if isinstance(label, bytes) else str(label)
 
 
 def _keys(where: str, source: Any, row: int) -> set[str]:
@@ -132,12 +164,10 @@ def _keys(where: str, source: Any, row: int) -> set[str]:
     return set(record)
 
 
-def _values(where: str, source: Any, measures: Measures, names: Sequence[str], row: int) -> Record:
+def _values(where: str, source: Any, getters: Mapping[str, Any], row: int) -> Record:
     record = source[row]
     with _using(where, row):
-        return {
-            name: measures[name](record) if name in measures else record[name] for name in names
-        }
+        return {name: get(record) for name, get in getters.items()}
 
 
 @contextlib.contextmanager

@@ -29,7 +29,12 @@ def _fields(line: str) -> list[str]:
     ]
 
 
+def _metadata(place: Place) -> str:
+    return place.path if place.names is None else os.path.join(place.path, _METADATA)
+
+
 def _rows(place: Place, metadata: str) -> Iterator[Row]:
+    wavs = os.path.join(os.path.dirname(metadata), "wavs")
     with place.files.open(metadata) as file:
         for number, line in text.lines(file, metadata):
             name, *texts = _fields(line)
@@ -41,21 +46,23 @@ def _rows(place: Place, metadata: str) -> Iterator[Row]:
                     f"{metadata}:{number}: expected id|text|normalised text, found {line[:60]!r}. "
                     "Mend the line."
                 )
-            path = os.path.join(place.path, "wavs", f"{name}.wav")
+            path = os.path.join(wavs, f"{name}.wav")
             if not any(texts) and place.files.stat(path) is None:  # A title, or Excel's "sep=|".
                 continue
             yield Row("", name, path, texts[-1] or texts[0], lang="en", spk="ljspeech")
 
 
 def _matches(place: Place) -> bool:
-    names = place.names or {}
-    if _METADATA not in names or not ("wavs" in names or is_web(place.path)):
-        return False
-    return not manifest.has_header(place, os.path.join(place.path, _METADATA))
+    if place.names is None:
+        folder, name = os.path.split(place.path)
+        found = name == _METADATA and not is_web(folder) and "wavs" in place.files.names(folder)
+    else:
+        found = _METADATA in place.names and ("wavs" in place.names or is_web(place.path))
+    return found and not manifest.has_header(place, _metadata(place))
 
 
 def _open(place: Place) -> Listing:
-    metadata = os.path.join(place.path, _METADATA)
+    metadata = _metadata(place)
     return Listing(place, [metadata], lambda: _rows(place, metadata))
 
 

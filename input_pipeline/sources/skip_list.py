@@ -96,7 +96,8 @@ def line_for(source: Source, row: int, lengths: Mapping[str, float], **notes: st
     """Returns the line that names a record. `notes` are for people."""
     known = source.describe(row)
     path = shown(known["path"])  # A signature is a secret, and is another by the next run.
-    values = {"source": source.config_name, "id": str(known["id"]), "path": path, **notes}
+    values: dict[str, object] = {"source": source.config_name, "id": str(known["id"]), "path": path}
+    values |= notes
     values |= {"data": source.identity, "row": row, **({"lengths": lengths} if lengths else {})}
     line = json.dumps(values, ensure_ascii=False)
     return line if line.isprintable() else json.dumps(values)

@@ -60,6 +60,11 @@ def chosen(wanted: str, present: Collection[str], where: str) -> set[str]:
     return found
 
 
+def is_held_out(split: str) -> bool:
+    """Whether a split's name is not that of training data."""
+    return bool(split) and _family(split) != "train"
+
+
 def _family(split: str) -> str:
     match = _SPLIT.fullmatch(split)
     return _FAMILIES[match[1].lower()] if match else ""

@@ -71,3 +71,12 @@ class Choosy(grain.transforms.Filter):
 def test_a_transform_that_would_break_the_plan_is_refused(config, transform, message):
     with pytest.raises(ip.ConfigError, match=message):
         ip.build(config, record_transforms=[transform]).dataset()[0]
+
+
+def test_a_transform_gets_float32_from_a_float16_store(config):
+    def total(record):
+        return {**record, "total": (record["mel"][:, 0] + 1000).sum() * 100}
+
+    batch = ip.build(config, record_transforms=[total]).dataset()[0]
+    expected = (np.array(numbers_in(batch)) + 1000) * batch["mlens"] * 100
+    np.testing.assert_allclose(batch["total"], expected, rtol=1e-6)

@@ -7,9 +7,9 @@ import signal
 
 import numpy as np
 import pytest
+from input_pipeline.preparation.mels import prepare_mels
 
 from input_pipeline.config.common import SourceConfig
-from input_pipeline.preparation.mels import prepare_mels
 from tests.delivery import jobs
 
 aligner = pytest.importorskip("examples.aligner")

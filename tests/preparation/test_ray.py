@@ -26,7 +26,7 @@ def loopback_only(home):
 def test_two_nodes_of_which_one_is_killed_write_what_one_process_writes(tmp_path):
     data = corpora.write_tensors(tmp_path / "in")
     ip.prepare(
-        data, tmp_path / "local", to="array_record", transform=make, shard_records=2, workers=1
+        data, tmp_path / "local", to="array_record", transform=make, shard_records=2, num_workers=1
     )
     script = corpora.ROOT / "tests/preparation/ray_run.py"
     with tempfile.TemporaryDirectory() as home:  # The paths of Ray's sockets must be short.

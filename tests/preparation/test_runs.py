@@ -64,14 +64,14 @@ def command_in(message):
 
 def stop_halfway(words, out, tmp_path, *flags):
     (tmp_path / "fail at e6").touch()
-    message = error_of(*words, f"--out={out}", "--workers=1", *flags)
+    message = error_of(*words, f"--out={out}", "--num_workers=1", *flags)
     (tmp_path / "fail at e6").unlink()
     return message
 
 
 def test_the_files_are_the_same_on_any_workers_and_each_is_set_up_once(words, tmp_path):
     for count in (1, 3):
-        json_of(*words, f"--out={tmp_path}/{count}", f"--workers={count}")
+        json_of(*words, f"--out={tmp_path}/{count}", f"--num_workers={count}")
     assert files_in(tmp_path / "1") == files_in(tmp_path / "3")
     assert numbers_in(tmp_path / "3") == DOUBLED
     processes = (tmp_path / "set_up").read_text().split()
@@ -81,7 +81,7 @@ def test_the_files_are_the_same_on_any_workers_and_each_is_set_up_once(words, tm
 def test_a_run_that_is_killed_is_refused_by_readers_and_finished_by_their_command(words, tmp_path):
     out = tmp_path / "my out"
     (tmp_path / "wait at e6").touch()
-    command = [sys.executable, MAIN, *words, f"--out={out}", "--workers=2"]
+    command = [sys.executable, MAIN, *words, f"--out={out}", "--num_workers=2"]
     with subprocess.Popen(command, env=corpora.environment()) as run:
         try:
             while (
@@ -103,7 +103,7 @@ def test_a_run_that_is_killed_is_refused_by_readers_and_finished_by_their_comman
             read(out)
     message = error_of("plan", "--config=codec", f"--data={out}")
     assert json_of(*command_in(message))["written"] == 1
-    json_of(*words, f"--out={tmp_path}/whole", "--workers=1")
+    json_of(*words, f"--out={tmp_path}/whole", "--num_workers=1")
     assert files_in(out) == files_in(tmp_path / "whole")
     assert numbers_in(out) == DOUBLED
 
@@ -120,7 +120,7 @@ def test_the_command_repeats_a_config_that_was_made_in_python(data, words, tmp_p
     config.cache.dir, config.batch.frame_edges = str(tmp_path / "a cache"), (4, 9)
     source = ip.SourceConfig(path=data, case="upper")
     options = {"config": config, "transform": f"{tmp_path}/mine.py:make", "shard_records": 1}
-    options |= {"shuffle": True, "seed": 5, "validation_fraction": 0.25, "workers": 1}
+    options |= {"shuffle": True, "seed": 5, "validation_fraction": 0.25, "num_workers": 1}
     ip.prepare(source, tmp_path / "whole", to="array_record", **options)
     (tmp_path / f"fail at e{numbers_in(tmp_path / 'whole')[-1] // 2}").touch()
     with pytest.raises(ip.ConfigError, match="oops"):
@@ -135,7 +135,7 @@ def test_a_split_of_a_run_that_only_python_can_finish_is_refused_too(data, tmp_p
     def make():
         return lambda record: record if record["id"] != "e9" else 1 / 0
 
-    options = {"transform": make, "shard_records": 6, "validation_fraction": 0.1, "workers": 1}
+    options = {"transform": make, "shard_records": 6, "validation_fraction": 0.1, "num_workers": 1}
     with pytest.raises(ip.ConfigError, match="ZeroDivisionError"):
         ip.prepare(data, tmp_path / "out", to="array_record", **options)
     with pytest.raises(ip.DataError, match=r"out is only half prepared.*same call of ip\.prepare"):
@@ -149,7 +149,7 @@ def test_a_shard_that_was_lost_or_cut_short_is_done_again(words, tmp_path):
     assert "mine.py:14: KeyError: 'oops'" in message
     (out / "shard-00000.array_record").unlink()
     os.truncate(out / "shard-00002.array_record", 100)
-    assert json_of(*words, f"--out={out}", "--workers=1")["written"] == 5
+    assert json_of(*words, f"--out={out}", "--num_workers=1")["written"] == 5
     assert numbers_in(out) == DOUBLED
     assert json_of(*words, f"--out={out}")["written"] == 0
     (out / "shard-00001.array_record").unlink()
@@ -161,7 +161,7 @@ def test_other_settings_or_data_are_never_mixed_in(data, words, tmp_path, is_fin
     out = tmp_path / "out"
     stop_halfway(words, out, tmp_path)
     if is_finished:
-        json_of(*words, f"--out={out}", "--workers=1")
+        json_of(*words, f"--out={out}", "--num_workers=1")
     before = files_in(out)
     for flag in ("to=mds", "shuffle", "shard_records=3", "validation_fraction=0.5", "lang=de"):
         message = error_of(*words, f"--out={out}", f"--{flag}")
@@ -195,10 +195,10 @@ def test_nothing_of_others_is_written_over_or_into(data, words, s3, tmp_path):
 
 def test_a_record_that_kills_its_worker_is_named_and_can_be_skipped(words, tmp_path):
     (tmp_path / "crash at e5").touch()
-    words += [f"--out={tmp_path}/out", "--workers=2", "--config=codec"]
+    words += [f"--out={tmp_path}/out", "--num_workers=2", "--config=codec"]
     assert 'died twice (Killed) at record "e5"' in error_of(*words)
     (tmp_path / "skip").write_text("e5\n")
-    json_of(*words, f"--config.errors.skip_list={tmp_path}/skip", "--workers=1")
+    json_of(*words, f"--config.errors.skip_list={tmp_path}/skip", "--num_workers=1")
     assert numbers_in(tmp_path / "out") == [n for n in DOUBLED if n != 10]
     assert [line["id"] for line in lines_of(tmp_path / "out/bad_records.jsonl")] == ["e5"]
 
@@ -209,7 +209,7 @@ def test_the_shuffle_is_global_and_depends_on_the_seed_alone(tmp_path):
     def order(seed, size):
         out = tmp_path / f"{seed}-{size}"
         ip.prepare(
-            data, out, to="array_record", shuffle=True, seed=seed, shard_records=size, workers=1
+            data, out, to="array_record", shuffle=True, seed=seed, shard_records=size, num_workers=1
         )
         return numbers_in(out)
 
@@ -283,7 +283,7 @@ def test_memory_is_bounded_by_the_shard(tmp_path):
     tracemalloc.start()
     try:
         data = ip.SourceConfig(source=Large())
-        ip.prepare(data, tmp_path / "out", to="array_record", shard_records=4, workers=1)
+        ip.prepare(data, tmp_path / "out", to="array_record", shard_records=4, num_workers=1)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20  # Half of the dataset.
     finally:
         tracemalloc.stop()
@@ -291,7 +291,7 @@ def test_memory_is_bounded_by_the_shard(tmp_path):
 
 def test_a_log_gets_the_rate_and_the_time_left(words, tmp_path, monkeypatch):
     monkeypatch.setattr("input_pipeline.preparation.conversion._LOG_SECONDS", 0)
-    log = call(*words, f"--out={tmp_path}/out", "--workers=1")[2].splitlines()
+    log = call(*words, f"--out={tmp_path}/out", "--num_workers=1")[2].splitlines()
     assert log[0].startswith("INFO: Prepared 2 of 12 records, ")
     assert log[-1].endswith("/s, 0:00:00 left.")
 

@@ -31,7 +31,7 @@ def speech(tmp_path_factory):
 
 def prepare(data, out, to, recipe=None, **settings):
     config = recipe and config_for(recipe=recipe, **settings)
-    return ip.prepare(data, out, to=to, config=config, shard_records=4, workers=1)
+    return ip.prepare(data, out, to=to, config=config, shard_records=4, num_workers=1)
 
 
 def assert_same(found, expected, **close):
@@ -123,14 +123,14 @@ def test_speech_text_packs_the_cached_tokens_and_drops_the_rest(speech, tmp_path
 
 @pytest.mark.parametrize("to", TABLES)
 def test_codec_exactly(tmp_path, to):
-    ip.prepare(f"{SAMPLES}/codec", tmp_path, to=to, shard_records=16, workers=1)
+    ip.prepare(f"{SAMPLES}/codec", tmp_path, to=to, shard_records=16, num_workers=1)
     assert_same(rows_from(tmp_path, "codec"), rows_from(f"{SAMPLES}/codec", "codec"))
 
 
 @pytest.mark.parametrize("to", TABLES)
 def test_robot_exactly(tmp_path, to):
     data = ip.SourceConfig(path=f"{SAMPLES}/robot", split="validation")
-    ip.prepare(data, tmp_path, to=to, shard_records=16, workers=1)
+    ip.prepare(data, tmp_path, to=to, shard_records=16, num_workers=1)
     assert_same(*(rows_from(path, "robot", "validation") for path in (tmp_path, data.path)))
 
 

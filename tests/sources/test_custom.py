@@ -81,3 +81,48 @@ def test_mistakes_are_named(source, index, message):
 def test_mels_of_another_width_are_named():
     with pytest.raises(ip.DataError, match=r"shape \[3, 80\], not \[frames, 100\]"):
         build(source=[{"mel": np.zeros((3, 80)), "text": "a"}]).dataset()[0]
+
+
+def test_other_keys_become_fields_unless_a_source_lacks_them(tmp_path):
+    clips = [{**clip, "pitch": np.ones(len(clip["mel"]), np.float32)} for clip in Own()]
+    pipeline = build(source=clips)
+    (batch,) = pipeline.dataset()
+    assert batch["pitch"][:6].sum(axis=1).tolist() == FRAMES
+    assert pipeline.specs()[0]["pitch"].shape == batch["mel"].shape[:2]
+    assert "pitch" not in build(write_store(tmp_path, [4]), source=clips).dataset()[0]
+
+
+def test_text_key_is_followed_and_missing_text_is_pointed_out(caplog):
+    clips = [{"mel": np.zeros((3, 100)), "words": "A"}]
+    batch = build(source=clips, text_key="words", case="lower").dataset()[0]
+    assert batch["tok"][0].tolist() == [257, 98, 258]
+    assert "words" not in batch
+    assert not caplog.text
+    build(source=clips)
+    assert "has no \"text\", only ['mel', 'words']. Set its text_key" in caplog.text
+
+
+def test_numbered_speakers_keep_their_numbers():
+    clips = [{"mel": np.zeros((3, 100)), "text": "a", "spk": np.array(i)} for i in range(12)]
+    assert build(source=clips).dataset()[0]["spk"][:12].tolist() == list(range(12))
+
+
+def test_a_waveform_at_another_rate_is_resampled():
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    config = ip.load_config("speech_text")
+    clips = [{"waveform": tone(22_050), "sample_rate": 22_050, "text": "a"}]
+    config.audio, config.sources = "waveform", {"own": ip.SourceConfig(source=clips)}
+    batch = ip.build(config).dataset()[0]
+    assert batch["waveform_lens"][0] == 16_000
+    np.testing.assert_allclose(batch["waveform"][0, 200:-200], tone(16_000)[200:-200], atol=1e-3)
+
+
+def test_evaluating_on_a_source_with_no_splits_warns(caplog):
+    config = config_for()
+    config.sources = {"own": ip.SourceConfig(source=Own())}
+    ip.build(ip.for_evaluation(config, "train"))
+    assert not caplog.text
+    ip.build(ip.for_evaluation(config))
+    assert 'own has no splits, so all of it serves as "validation"' in caplog.text

@@ -16,9 +16,9 @@ def test_metadata_csv_beside_wavs_is_ljspeech_only_without_a_header(tmp_path):
     write(tmp_path / "wavs" / "a.txt", "other")
     for content in ('sep=|\na|raw|"said\n', 'file_name|text\nwavs/a.wav|"said\n'):
         write(tmp_path / "metadata.csv", content)
-        source = opened(tmp_path)
-        assert column(source, "path") == [f"{tmp_path}/wavs/a.wav"]
-        assert column(source, "text") == ['"said']
+        for source in map(opened, (tmp_path, tmp_path / "metadata.csv")):
+            assert column(source, "path") == [f"{tmp_path}/wavs/a.wav"]
+            assert column(source, "text") == ['"said']
 
 
 def test_a_table_beside_clips_is_common_voice_only_with_its_columns(tmp_path):

@@ -15,7 +15,7 @@ class Speller:
         self._tokenizer = user_tokenizer(tokenizer)
         named = dict(info.get("tokens") or info.get("special_ids") or {})
         # A vocabulary that names no ids ends with the 256 bytes.
-        unnamed = 0 if named or self._tokenizer else info["vocab_size"] - 256
+        unnamed = 0 if named or self._tokenizer else info.get("vocab_size", 256) - 256
         self._offset = named.pop("byte_offset", unnamed)
         self._names = {number: name for name, number in named.items()}
 
