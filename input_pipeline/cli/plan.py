@@ -79,7 +79,7 @@ def show(summary: dict[str, Any], output: Output) -> None:
     padding = summary["padding"]
     if summary["has_frames"]:
         tokens = f", {padding['tokens']:.1%} of tokens, {padding['cells']:.1%} of frames x tokens"
-        has_tokens = padding["tokens"] < 1
+        has_tokens = bool(padding["tokens"] < 1)
         output.line(f"Padding: {padding['frames']:.1%} of frames{tokens * has_tokens}.")
     output.line(
         f"An epoch's last batches: {summary['duplicates']:,} duplicates, "

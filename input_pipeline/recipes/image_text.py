@@ -62,7 +62,7 @@ def build(config: ImageTextConfig) -> Recipe:
 def _decoder(config: ImageTextConfig) -> Any:
     if config.crop == Crop.RANDOM and not config.evaluation:
         least, most = config.crop_scale
-        return image.DecodeRandomCrop(config.image_size, (least, most), exact=config.exact)
+        return image.DecodeRandomCrop(config.image_size, scale=(least, most), exact=config.exact)
     crop = Crop.SQUASH if config.crop == Crop.SQUASH else Crop.CENTER
     return image.DecodeImage(config.image_size, crop=crop.value, exact=config.exact)
 

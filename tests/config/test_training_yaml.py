@@ -87,7 +87,9 @@ def mixed(tmp_path, monkeypatch):
     for part in "abc":
         texts = [f"{part} <COMMA> {i} <PERIOD>" for i in range(2)]
         audio = [{"bytes": path.read_bytes(), "path": None}] * 2
-        table = pa.table({"segment_id": [f"{part}0", f"{part}1"], "text": texts, "audio": audio})
+        ids = {"segment_id": [f"{part}0", f"{part}1"], "audio_id": [part] * 2}
+        times = {"begin_time": [0.0, 9.0], "end_time": [0.3, 9.3]}
+        table = pa.table({**ids, **times, "text": texts, "audio": audio})
         pq.write_table(table, tmp_path / "part")
         files[f"data/{part}-00000.parquet"] = (tmp_path / "part").read_bytes()
     forget_cloud_settings(monkeypatch, tmp_path)

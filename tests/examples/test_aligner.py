@@ -7,9 +7,8 @@ import signal
 
 import numpy as np
 import pytest
-from input_pipeline.preparation.mels import prepare_mels
 
-from input_pipeline.config.common import SourceConfig
+import input_pipeline as ip
 from tests.delivery import jobs
 
 aligner = pytest.importorskip("examples.aligner")
@@ -49,7 +48,7 @@ def rank_of_aligner(rank, count, port, devices, flags, log):
 @pytest.fixture(scope="module")
 def runs(real_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("aligner")
-    prepare_mels(SourceConfig(path=str(real_data / "ljspeech")), str(folder / "mels"))
+    ip.prepare(real_data / "ljspeech", folder / "mels", to="mels")
     (folder / "config.py").write_text(CONFIG.format(store=str(folder / "mels")))
 
     def train(name, checkpoints, steps, processes=1, devices=1, killed_at=None):

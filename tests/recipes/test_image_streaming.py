@@ -163,8 +163,10 @@ def test_dead_links_are_replaced_and_tried_once_a_run(server, tmp_path, caplog):
         assert batch["valid"].all()
         assert captions(batch) == [str(level) for level in batch["image"][:, 0, 0, 0]]
     for url, cause in causes.items():
-        (message,) = [message for message in caplog.messages if f"({url})" in message]
+        shown = url.partition("?")[0]
+        (message,) = [message for message in caplog.messages if f"({shown})" in message]
         assert cause in message.rpartition("): ")[2]
+    assert "hush" not in caplog.text
     assert len(server.seen) == 24 + 6
 
     server.files["/gone"] = grey(24)

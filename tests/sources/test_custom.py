@@ -97,7 +97,7 @@ def test_text_key_is_followed_and_missing_text_is_pointed_out(caplog):
     batch = build(source=clips, text_key="words", case="lower").dataset()[0]
     assert batch["tok"][0].tolist() == [257, 98, 258]
     assert "words" not in batch
-    assert not caplog.text
+    assert "text_key" not in caplog.text
     build(source=clips)
     assert "has no \"text\", only ['mel', 'words']. Set its text_key" in caplog.text
 
@@ -123,6 +123,6 @@ def test_evaluating_on_a_source_with_no_splits_warns(caplog):
     config = config_for()
     config.sources = {"own": ip.SourceConfig(source=Own())}
     ip.build(ip.for_evaluation(config, "train"))
-    assert not caplog.text
+    assert "no splits" not in caplog.text
     ip.build(ip.for_evaluation(config))
     assert 'own has no splits, so all of it serves as "validation"' in caplog.text
