@@ -25,7 +25,7 @@ def table(workloads):
                 f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f}-{ratios[-1]:.2f})"
                 * (not is_first),
                 f"{own['target']:g}x" * bool(own["target"]),
-                f"{own['rate'] / limit:.0%}" if limit and _kind(own) == _OURS else "",
+                f"{own['rate'] / limit:.0%}" if limit and own["name"] == _OURS else "",
             ]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"

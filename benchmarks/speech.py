@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 
+import numba
 import numpy as np
 
 from benchmarks import harness
@@ -154,16 +155,26 @@ def ours(folder, light, processes=0):
 
 
 def only_writing(folder):
-    """The limit: filling reused memory with as many bytes as our float32 batches hold."""
+    """The limit: as many bytes as our float32 batches hold, written past the cache as ours are."""
+    from input_pipeline.raw_memory import stream
+
+    @numba.njit(nogil=True)
+    def fill(buffer, size, piece):
+        target = np.int64(buffer.ctypes.data) + 63 & -64
+        for offset in range(0, size, piece.nbytes):
+            stream(np.int64(piece.ctypes.data), target + offset, piece.nbytes)
+
+    piece = np.ones(512, np.float32)
+    fill(piece, 0, piece)
     pipeline = pipeline_of(folder)
     dataset, steps = pipeline.dataset(), range(pipeline.steps_per_epoch)
     sizes = [sum(array.size for array in dataset[step].values()) for step in steps]
     frames = int(lengths(RECORDS)[0].sum())
 
     def write_epochs(_):
-        buffers = itertools.cycle([np.ones(max(sizes), np.float32) for _ in range(3)])
+        buffers = itertools.cycle([np.ones(max(sizes) + 1024, np.float32) for _ in range(3)])
         for size in 3 * sizes:
-            next(buffers)[:size].fill(-1e4)
+            fill(next(buffers), 4 * size, piece)
         return 3 * frames
 
     def run():

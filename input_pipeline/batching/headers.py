@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from input_pipeline.batching.padding import pointer
 from input_pipeline.kernels import brief_kernel
+from input_pipeline.raw_memory import pointer
 from input_pipeline.records import Array
 
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6

@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from input_pipeline.kernels import kernel
+from input_pipeline.raw_memory import fence, pointer, stream
 from input_pipeline.records import Array
 
 CAN_WIDEN = platform.machine() != "x86_64" or llvmlite.binding.get_host_cpu_features()["f16c"]
@@ -19,6 +20,7 @@ CAN_WIDEN = platform.machine() != "x86_64" or llvmlite.binding.get_host_cpu_feat
 WIDEN = -4
 """Stands in place of an item size: float16 to float32."""
 
+_PIECE = 2 << 10
 _EXPONENT = {np.float16: 0x7C00, np.float32: 0x7F80_0000, np.float64: 0x7FF0 << 48}
 
 
@@ -30,16 +32,6 @@ def job(out: Array, axis: int, fill: float, widen: bool, finite: bool) -> list[i
     exponent = _EXPONENT.get(np.float16 if widen else out.dtype.type, 0) if finite else 0
     width = math.prod(out.shape[axis + 1 :])
     return [out.ctypes.data, WIDEN if widen else size, outer, width, fill_bits, exponent]
-
-
-@numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def pointer(context: Any, address: Any) -> Any:
-    """Turns an integer into a pointer, inside a kernel."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
-
-    return numba.types.voidptr(numba.types.int64), generate
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -83,6 +75,19 @@ def _widen(source: int, target: int, count: int, width: int, fill: int, mask: in
 
 
 @kernel
+def _move(size: int, source: int, target: int, count: int, width: int, fill: int, mask: int) -> Any:
+    if size == WIDEN:
+        return _widen(source, target, count, width, fill, mask)
+    if size == 1:
+        return _copy(source, target, count, width, fill, mask, np.int8)
+    if size == 2:
+        return _copy(source, target, count, width, fill, mask, np.int16)
+    if size == 4:
+        return _copy(source, target, count, width, fill, mask, np.int32)
+    return _copy(source, target, count, width, fill, mask, np.int64)
+
+
+@kernel
 def pad(jobs: Array, addresses: Array, widths: Array, not_finite: Array) -> None:
     """Runs `jobs` on C-contiguous arrays, which the caller keeps alive.
 
@@ -92,22 +97,24 @@ def pad(jobs: Array, addresses: Array, widths: Array, not_finite: Array) -> None
         widths: [fields, rows]: its items from the padded axis inwards. Any excess is cut.
         not_finite: [fields, rows]: set where a checked array holds NaN or infinity.
     """
+    scratch = np.empty(_PIECE // 8, np.int64)
+    piece = np.int64(scratch.ctypes.data)
     for field in range(len(jobs)):
         target, size, outer, width, fill, mask = jobs[field]
+        step, used = 2 if size == WIDEN else size, 0
         for row in range(addresses.shape[1]):
-            source, count = addresses[field, row], min(widths[field, row], width)
-            for _ in range(outer):
-                if size == WIDEN:
-                    largest = _widen(source, target, count, width, fill, mask)
-                elif size == 1:
-                    largest = _copy(source, target, count, width, fill, mask, np.int8)
-                elif size == 2:
-                    largest = _copy(source, target, count, width, fill, mask, np.int16)
-                elif size == 4:
-                    largest = _copy(source, target, count, width, fill, mask, np.int32)
-                else:
-                    largest = _copy(source, target, count, width, fill, mask, np.int64)
-                if mask and largest == mask:
-                    not_finite[field, row] = True
-                source += widths[field, row] * (2 if size == WIDEN else size)
-                target += width * abs(size)
+            for line in range(outer):
+                source, done = addresses[field, row] + line * widths[field, row] * step, 0
+                while done < width:
+                    taken = min(width - done, (_PIECE - used) // abs(size))
+                    count = min(max(widths[field, row] - done, 0), taken)
+                    at = source + done * step, piece + used
+                    if _move(size, *at, count, taken, fill, mask) == mask and mask:
+                        not_finite[field, row] = True
+                    done, used = done + taken, used + taken * abs(size)
+                    if used == _PIECE:
+                        stream(piece, target, used)
+                        target, used = target + used, 0
+        stream(piece, target, used)
+    fence()
+    scratch[0] = 0  # Numba frees an array after its last use, which a bare address is not.

@@ -18,10 +18,13 @@ from input_pipeline import memory
 from input_pipeline.config.section import validated
 from input_pipeline.config.speech import PriorConfig, Trials
 from input_pipeline.kernels import kernel
+from input_pipeline.raw_memory import fence, stream
 from input_pipeline.records import Array, Batch
 
 OUTSIDE = -1e4
 """The log prior of padding."""
+
+_PIECE_FRAMES = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,18 +118,27 @@ def _tables(scale: float, frames: int, tokens: int) -> tuple[Array, Array]:
 def _fill(
     prior: Array, lengths: Array, table: Array, mirrored: Array, fewer: int, floor: np.float32
 ) -> None:
+    width, padded_frames = prior.shape[2], prior.shape[1]
+    piece = np.empty(_PIECE_FRAMES * width, np.float32)
+    source, target = np.int64(piece.ctypes.data), np.int64(prior.ctypes.data)
     for row in range(len(prior)):
         frames, tokens = max(lengths[0, row], 0), max(lengths[1, row], 0)
         n = max(tokens - fewer, 0)
         total, shift = table[frames, n], table.shape[1] - 1 - n
-        for t in range(frames):
-            out, left, right = prior[row, t], table[t], mirrored[frames - 1 - t, shift:]
-            for k in range(tokens):
-                value = left[k] + right[k] - total
-                out[k] = floor if value < floor else value
-            rest = out[tokens:]
-            for k in range(len(rest)):
-                rest[k] = OUTSIDE
-        rest = prior[row, frames:].reshape(-1)
-        for k in range(len(rest)):
-            rest[k] = OUTSIDE
+        piece[:] = OUTSIDE
+        for t in range(padded_frames):
+            line = t % _PIECE_FRAMES
+            start = np.uint64(line * width)  # Unsigned indexes need no check, and so vectorise.
+            if t < frames:
+                back = np.uint64(frames - 1 - t)
+                for k in range(np.uint64(tokens)):
+                    value = table[t, k] + mirrored[back, np.uint64(shift) + k] - total
+                    piece[start + k] = floor if value < floor else value
+            elif t < frames + _PIECE_FRAMES:
+                for k in range(np.uint64(tokens)):
+                    piece[start + k] = OUTSIDE
+            if line == _PIECE_FRAMES - 1 or t == padded_frames - 1:
+                stream(source, target, 4 * (line + 1) * width)
+                target += 4 * (line + 1) * width
+    fence()
+    piece[:1] = 0  # Numba frees an array after its last use, which a bare address is not.
