@@ -1,5 +1,6 @@
 """Every stage of a pipeline, in order: sources, plan, record transforms, batching, the rest."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -83,11 +84,12 @@ class Assembly:
     ) -> grain.MapDataset:
         """Returns the dataset whose element n is the shard's rows of step n.
 
-        `records` takes the place of `transformed`, for a tool that wraps it.
+        `records` takes the place of `transformed`, for a tool that times each by itself.
         """
+        ahead = self.records.read_ahead if records is None else contextlib.nullcontext
         records = self.transformed if records is None else records
         errors, name_of = self.config.errors, self.records.name_of
-        batches = Batches(records, self.plan, self.fields, shard, errors, name_of, trim)
+        batches = Batches(records, self.plan, self.fields, shard, errors, name_of, trim, ahead)
         return self._transform_batches(batches)
 
     def feed(self, shard: Shard = WHOLE, trim: bool = False) -> Feed:

@@ -49,7 +49,7 @@ def _stream_line(context: Any, source: Any, target: Any) -> Any:
 
 
 @kernel
-def stream(source: int, target: int, size: int) -> None:
+def stream(source: Any, target: Any, size: int) -> None:
     """Copies `size` bytes from one address to another, whole cache lines past the cache."""
     start = min(-target % _LINE, size)
     stop = size - (size - start) % _LINE

@@ -1,5 +1,6 @@
 """The batching operation: a `grain.MapDataset` whose element n is step n of a plan."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,15 +33,17 @@ class Batches(grain.MapDataset):
         errors: ErrorsConfig,
         name_of: Callable[[int], str],
         trim: bool = False,
+        read_ahead: Callable[[list[int]], Any] = contextlib.nullcontext,
     ) -> None:
         """Batches the records of `parent`, which `name_of` names by number in messages.
 
         `trim` gives up static shapes: it leaves out filler rows (all but one, if there is no other
-        row) and pads only to the longest row.
+        row) and pads only to the longest row. A step's records are loaded inside `read_ahead`.
         """
         super().__init__(parent)
         self.records, self.plan, self.fields, self.shard = parent, plan, fields, shard
         self.policy, self.name_of, self.trim = errors.policy, name_of, trim
+        self.read_ahead = read_ahead
         self._ledger = bad_records.Ledger(errors.max_rate)
 
     def __len__(self) -> int:
@@ -80,7 +83,8 @@ class _Step:
 
     def load(self) -> tuple[Batch, Report]:
         shape, valid, trim = self._rows.shape, self._rows.valid, self._batches.trim
-        records = [self._read(row) for row in range(len(valid))]
+        with self._batches.read_ahead(self._numbers):
+            records = [self._read(row) for row in range(len(valid))]
         while True:
             self._board[activity.RECORD], self._board[activity.STAGE] = -1, activity.COLLATE
             kept = (np.flatnonzero(valid).tolist() or [0]) if trim else range(len(valid))

@@ -1,6 +1,7 @@
 """The records of all sources as one `grain.MapDataset`, and transforms on datasets."""
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from input_pipeline.errors import ConfigError
 from input_pipeline.plan.shuffling import hash_of
 from input_pipeline.sources.screening import ON_THE_LIST, SkippedError
 from input_pipeline.sources.source import Source, name_record
+from input_pipeline.storage import quick_read
 
 
 class Records(grain.MapDataset):
@@ -46,6 +48,14 @@ class Records(grain.MapDataset):
         """Returns which source holds a record, and its row there."""
         source = bisect.bisect_right(self.starts, number) - 1
         return source, number - self.starts[source]
+
+    def read_ahead(self, numbers: Sequence[int]) -> contextlib.AbstractContextManager[None]:
+        """Reads the plain files of some records at once, for this thread to load them from."""
+        if not any(source.reads_files for source in self.sources):
+            return contextlib.nullcontext()
+        places = {number: self.locate(number) for number in numbers if number not in self.skipped}
+        paths = {n: self.sources[source].plain_file(row) for n, (source, row) in places.items()}
+        return quick_read.holding({number: path for number, path in paths.items() if path})
 
     def describe(self, number: int) -> dict[str, Any]:
         """Returns `source`, `id`, `path` and what else the index knows of a record."""

@@ -42,11 +42,13 @@ class Source(abc.ABC):
         splits: All the splits that the dataset has; none if it is used whole.
         shard_starts: If records lie in shards, the first row of each, and then the total.
         uses_cache: Whether records come through the cache, so that fetching ahead pays.
+        reads_files: Whether `plain_file` may name any.
         config_name: What the config calls it, once a recipe has opened it.
     """
 
     shard_starts: Array | None = None
     uses_cache = False
+    reads_files = False
     config_name = ""
 
     def __init__(self, path: str, files: Files, splits: Sequence[str] = ()) -> None:
@@ -81,6 +83,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def describe(self, row: int) -> dict[str, Any]:
         """Returns a record's `id`, its `path` and what else the index knows. Reads no data."""
+
+    def plain_file(self, row: int) -> str:
+        """Returns the local file that `read` takes whole from `quick_read`, or ""."""
+        return ""
 
     def pieces(self, rows: Array) -> Array:
         """Numbers what must be fetched for each of `rows`: its shard, or by default itself."""

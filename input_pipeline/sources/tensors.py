@@ -6,10 +6,12 @@ from input_pipeline import activity
 from input_pipeline.errors import DataError
 from input_pipeline.formats import tensor_file
 from input_pipeline.records import Array, Record
+from input_pipeline.sources.embedded import Embedded
 from input_pipeline.sources.index import Column
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.measuring import measured
 from input_pipeline.sources.source import View
+from input_pipeline.storage import quick_read
 
 TOLERANCE_FRAMES = 2
 """A length worked out from a duration is often a frame off. Further off is a bad record."""
@@ -23,6 +25,11 @@ class Tensors(View):
         super().__init__(listing)
         self.listing, self._key, self._time_axis = listing, key, time_axis
         self._frames: Column | None = None
+        self.reads_files = not (listing.uses_cache or isinstance(listing, Embedded))
+
+    def plain_file(self, row: int) -> str:
+        cells = self.listing.index.cells
+        return cells["path"][row] if self.reads_files and not cells["link"][row] else ""
 
     def read(self, row: int) -> Record:
         record = self.listing.labels(row)
@@ -38,7 +45,9 @@ class Tensors(View):
 
     def load(self, row: int) -> Array:
         """Returns a record's array, whatever its length."""
-        data = self.listing.data(row)
+        data = self.listing.content(row)
+        if isinstance(data, str):
+            data = quick_read.read(data)
         activity.current.board[activity.STAGE] = activity.DECODE
         if isinstance(data, bytes | memoryview):
             data = tensor_file.load_array(data, self.listing.index.cells["path"][row])
