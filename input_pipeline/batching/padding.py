@@ -98,7 +98,7 @@ def pad(jobs: Array, addresses: Array, widths: Array, not_finite: Array) -> None
         not_finite: [fields, rows]: set where a checked array holds NaN or infinity.
     """
     scratch = np.empty(_PIECE // 8, np.int64)
-    piece = np.int64(scratch.ctypes.data)
+    piece: Any = np.int64(scratch.ctypes.data)
     for field in range(len(jobs)):
         target, size, outer, width, fill, mask = jobs[field]
         step, used = 2 if size == WIDEN else size, 0
