@@ -212,7 +212,7 @@ def _unpickle(stream: io.BytesIO, make: Callable[[_Tensor], Any], widths: dict[s
 
 def _split(data: bytes | memoryview) -> _Parts:
     view = memoryview(data).toreadonly()
-    return _split_zip(view) if bytes(view[:2]) == b"PK" else _split_legacy(view, io.BytesIO(data))
+    return _split_zip(view) if view[:2] == b"PK" else _split_legacy(view, io.BytesIO(data))
 
 
 def _split_zip(data: memoryview) -> _Parts:
@@ -223,29 +223,30 @@ def _split_zip(data: memoryview) -> _Parts:
     if count == 0xFFFF or position == 0xFFFFFFFF:
         raise ValueError("files from 4 GiB or 65,535 storages upwards cannot be read")
     directory, position = bytes(data[position:]), 0
-    entries = {}
+    entries, unpack, fixed = {}, _ZIP_ENTRY.unpack_from, _ZIP_ENTRY.size
     for _ in range(count):
-        entry = _ZIP_ENTRY.unpack_from(directory, position)
-        start = position + _ZIP_ENTRY.size
-        stop = start + entry[2]
+        entry = _, _, name_length, extra, comment, _ = unpack(directory, position)
+        start = position + fixed
+        stop = start + name_length
         entries[directory[start:stop].partition(b"/")[2]] = entry  # The top folder's name varies.
-        position = stop + entry[3] + entry[4]
+        position = stop + extra + comment
+    big_endian = b"byteorder" in entries and _member(data, entries, "", "byteorder") == b"big"
+    pickle = bytes(_member(data, entries, "", "data.pkl"))
+    return _Parts(pickle, functools.partial(_member, data, entries, "data/"), big_endian)
 
-    def member(path: str) -> memoryview:
-        entry = entries.get(path.encode())
-        if entry is None:
-            raise ValueError(f"it is a zip without the member {path[:40]!r} that torch writes")
-        method, size, _, _, _, header = entry
-        if method:
-            raise ValueError(f"its member {path!r} is compressed, which torch.save never does")
-        magic, name_length, padding = _ZIP_LOCAL.unpack_from(data, header)
-        start = header + _ZIP_LOCAL.size + name_length + padding
-        if magic != b"PK\x03\x04" or start + size > len(data):
-            raise ValueError(f"its member {path!r} is not at byte {header}, where it is listed")
-        return data[start : start + size]
 
-    big_endian = b"byteorder" in entries and bytes(member("byteorder")) == b"big"
-    return _Parts(bytes(member("data.pkl")), lambda key: member(f"data/{key}"), big_endian)
+def _member(data: memoryview, entries: dict[bytes, Any], folder: str, name: str) -> memoryview:
+    path = folder + name
+    if (entry := entries.get(path.encode())) is None:
+        raise ValueError(f"it is a zip without the member {path[:40]!r} that torch writes")
+    method, size, _, _, _, header = entry
+    if method:
+        raise ValueError(f"its member {path!r} is compressed, which torch.save never does")
+    magic, name_length, padding = _ZIP_LOCAL.unpack_from(data, header)
+    start = header + _ZIP_LOCAL.size + name_length + padding
+    if magic != b"PK\x03\x04" or start + size > len(data):
+        raise ValueError(f"its member {path!r} is not at byte {header}, where it is listed")
+    return data[start : start + size]
 
 
 def _split_legacy(data: memoryview, stream: io.BytesIO) -> _Parts:

@@ -35,7 +35,7 @@ class Tensors(View):
         record = self.listing.labels(row)
         record[self._key] = array = self.load(row)
         if self._frames is not None:
-            found, planned = array.shape[self._time_axis], self._frames.values[row]
+            found, planned = array.shape[self._time_axis], self._frames.values.item(row)
             if abs(found - planned) > TOLERANCE_FRAMES:
                 raise DataError(
                     f"its tensor has shape {list(array.shape)}, but is listed with {planned:.0f} "
@@ -45,12 +45,11 @@ class Tensors(View):
 
     def load(self, row: int) -> Array:
         """Returns a record's array, whatever its length."""
-        data = self.listing.content(row)
-        if isinstance(data, str):
-            data = quick_read.read(data)
+        path = self.listing.index.cells["path"][row]
+        data = quick_read.held(path) or self.listing.data(row)
         activity.current.board[activity.STAGE] = activity.DECODE
-        if isinstance(data, bytes | memoryview):
-            data = tensor_file.load_array(data, self.listing.index.cells["path"][row])
+        if isinstance(data, (bytes, memoryview)):
+            data = tensor_file.load_array(data, path)
         return squeezed(np.asarray(data))
 
     def frames(self) -> Column:

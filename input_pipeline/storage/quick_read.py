@@ -18,7 +18,6 @@ from llvmlite import ir
 from input_pipeline import activity, memory
 from input_pipeline.kernels import kernel
 from input_pipeline.records import Array
-from input_pipeline.storage import local
 
 _BLOCK = 16 << 20
 _FLAGS, _END = os.O_RDONLY | os.O_CLOEXEC, os.SEEK_END
@@ -56,7 +55,7 @@ _held = _Held()
 
 @contextlib.contextmanager
 def holding(paths: Mapping[int, str]) -> Iterator[None]:
-    """Reads the files of records, by their numbers, for this thread's calls of `read`.
+    """Reads the files of records, by their numbers, for this thread's calls of `held`.
 
     The board names each record while its file is read, so a stuck one can still be found.
     """
@@ -79,9 +78,9 @@ def holding(paths: Mapping[int, str]) -> Iterator[None]:
         _held.files.clear()
 
 
-def read(path: str) -> bytes | memoryview:
-    """Returns a file that is held. Any other, such as one that failed, is left to `local.read`."""
-    return _held.files.get(path) or local.read(path)
+def held(path: str) -> memoryview | None:
+    """Returns a file if it is held. One that failed is not: reading it anew gives the cause."""
+    return _held.files.get(path)
 
 
 @kernel
