@@ -5,7 +5,7 @@ import re
 import statistics
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
-_BLOCK = re.compile(r"(<!-- (\w+) -->\n\n).*?(?=\n<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- (?!end )(\w+) -->\n\n).*?(?=\n<!-- end -->)", re.DOTALL)
 _OURS, _LIMIT = "input_pipeline", "limit"
 _COLOURS = {_OURS: "#3574d4", _LIMIT: "#d9dde3", "": "#7d8796"}
 
