@@ -212,7 +212,7 @@ def _unpickle(stream: io.BytesIO, make: Callable[[_Tensor], Any], widths: dict[s
 
 def _split(data: bytes | memoryview) -> _Parts:
     view = memoryview(data).toreadonly()
-    return _split_zip(view) if view[:2] == b"PK" else _split_legacy(view, io.BytesIO(data))
+    return _split_zip(view) if bytes(view[:2]) == b"PK" else _split_legacy(view, io.BytesIO(data))
 
 
 def _split_zip(data: memoryview) -> _Parts:
@@ -230,9 +230,9 @@ def _split_zip(data: memoryview) -> _Parts:
         stop = start + name_length
         entries[directory[start:stop].partition(b"/")[2]] = entry  # The top folder's name varies.
         position = stop + extra + comment
-    big_endian = b"byteorder" in entries and _member(data, entries, "", "byteorder") == b"big"
+    order = b"byteorder" in entries and bytes(_member(data, entries, "", "byteorder"))
     pickle = bytes(_member(data, entries, "", "data.pkl"))
-    return _Parts(pickle, functools.partial(_member, data, entries, "data/"), big_endian)
+    return _Parts(pickle, functools.partial(_member, data, entries, "data/"), order == b"big")
 
 
 def _member(data: memoryview, entries: dict[bytes, Any], folder: str, name: str) -> memoryview:
