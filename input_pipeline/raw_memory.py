@@ -1,8 +1,7 @@
 """Pointers and stores for use inside kernels.
 
 An ordinary store first reads its cache line from memory. A batch is too large to stay in the cache,
-so kernels build it in small pieces and `stream` those out, which halves the traffic. Make no
-view of an array between pieces: counting its references is atomic, and so waits for those stores.
+so kernels build it in small pieces and `stream` those out, which halves the traffic.
 """
 
 from typing import Any

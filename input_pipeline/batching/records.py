@@ -29,6 +29,7 @@ class Records(grain.MapDataset):
         self.names, self.sources = list(sources), list(sources.values())
         self.starts = [0, *itertools.accumulate(map(len, self.sources))]
         self.uses_cache = any(source.uses_cache for source in self.sources)
+        self._reads_files = any(source.reads_files for source in self.sources)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -51,7 +52,7 @@ class Records(grain.MapDataset):
 
     def read_ahead(self, numbers: Sequence[int]) -> contextlib.AbstractContextManager[None]:
         """Reads the plain files of some records at once, for this thread to load them from."""
-        if not any(source.reads_files for source in self.sources):
+        if not self._reads_files:
             return contextlib.nullcontext()
         places = {number: self.locate(number) for number in numbers if number not in self.skipped}
         paths = {n: self.sources[source].plain_file(row) for n, (source, row) in places.items()}

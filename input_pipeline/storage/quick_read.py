@@ -62,17 +62,17 @@ def holding(paths: Mapping[int, str]) -> Iterator[None]:
     names = {number: os.fsencode(path) for number, path in paths.items() if "\0" not in path}
     joined = np.frombuffer(b"".join(name + b"\0" for name in names.values()), np.uint8)
     starts = np.cumsum([0, *(len(name) + 1 for name in names.values())])[:-1]
-    todo = np.array([list(names), joined.ctypes.data + starts], np.int64).T.copy()
+    files = np.array([list(names), joined.ctypes.data + starts], np.int64).T.copy()
     board = np.frombuffer(activity.current.board, np.int64)
     board[activity.STAGE] = activity.READ
     try:
-        while len(todo) and not board[activity.CANCELLED]:
+        while len(files) and not board[activity.CANCELLED]:
             block = memory.empty((_BLOCK,), np.uint8)
-            spans, view = _read(todo, block, board), block.data.toreadonly()
-            for number, (start, stop) in zip(todo[:, 0].tolist(), spans.tolist(), strict=False):
+            spans, view = _read(files, block, board), block.data.toreadonly()
+            for number, (start, stop) in zip(files[:, 0].tolist(), spans.tolist(), strict=False):
                 if stop:
                     _held.files[paths[number]] = view[start:stop]
-            todo = todo[len(spans) :]
+            files = files[len(spans) :]
         yield
     finally:
         _held.files.clear()
@@ -84,14 +84,14 @@ def held(path: str) -> memoryview | None:
 
 
 @kernel
-def _read(todo: Array, block: Array, board: Array) -> Array:
+def _read(files: Array, block: Array, board: Array) -> Array:
     """Reads files until the block is full, and returns where each lies: (0, 0) if it failed."""
-    spans, used = np.zeros((len(todo), 2), np.int64), 0
-    for i in range(len(todo)):
+    spans, used = np.zeros((len(files), 2), np.int64), 0
+    for i in range(len(files)):
         if board[activity.CANCELLED]:
             return spans[:i]
-        board[activity.RECORD] = todo[i, 0]
-        descriptor = _open((todo[i, 1], _FLAGS))
+        board[activity.RECORD] = files[i, 0]
+        descriptor = _open((files[i, 1], _FLAGS))
         if descriptor < 0:
             continue
         size = _lseek((descriptor, 0, _END))
