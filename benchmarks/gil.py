@@ -10,7 +10,7 @@ import tempfile
 from benchmarks import harness
 
 _RUN = "import pickle, sys; run, arguments = pickle.load(open(sys.argv[1], 'rb')); run(*arguments)"
-_TIMED = ("_load_steps (", "_convert_steps (", "rate (")
+_TIMED = ("_load_steps (", "_convert_steps (", ";rate (")
 """The frames below which the workers, the transfer and the consumer of a timed run are."""
 
 
@@ -21,7 +21,7 @@ def _samples(scratch, *flags):
     command += ["--", sys.executable, "-c", _RUN, f"{scratch}/call"]
     subprocess.run(command, capture_output=True, check=False)  # It may fail once its work is done.
     lines = pathlib.Path(scratch, "stacks").read_text().splitlines()
-    timed = [line for line in lines if any(f";{frame}" in line for frame in _TIMED)]
+    timed = [line for line in lines if any(frame in line for frame in _TIMED)]
     return sum(int(line.rpartition(" ")[2]) for line in timed)
 
 
