@@ -6,7 +6,11 @@ import numpy as np
 
 from input_pipeline.formats.images import Box
 from input_pipeline.kernels import kernel
+from input_pipeline.lanes import weighted_sum
 from input_pipeline.records import Array
+
+_LANES = 4
+_weighted_sum = weighted_sum(_LANES)
 
 
 def bilinear(image: Array, height: int, width: int, box: Box, *, confined: bool) -> Array:
@@ -67,20 +71,18 @@ def _blend_rows(image: Array, top: int, weights: Array, start: int, line: Array)
 
 
 @kernel
-def _blend_columns(line: Array, starts: Array, weights: Array, out: Array) -> None:
-    """Makes pixel x of `out` the sum of the RGB pixels from `line[starts[x]]` on, by weight."""
-    # Unsigned indexes spare a test for negative ones.
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    for x in range(np.uint64(len(starts))):
-        at = np.uint64(starts[x])
-        red = green = blue = np.float32(0)
-        for k in range(np.uint64(weights.shape[1])):
-            weight = weights[x, k]
-            red += weight * line[at]
-            green += weight * line[at + one]
-            blue += weight * line[at + two]
-            at += three
-        out[three * x], out[three * x + one], out[three * x + two] = red, green, blue
+def _blend_columns(line: Array, starts: Array, weights: Array, channels: int, out: Array) -> None:
+    """Makes pixel x of `out` the sum of the pixels from `line[starts[x]]` on, by weight.
+
+    It takes `_LANES` channels at once, so both arrays need room for that many more values.
+    """
+    source, target = np.int64(line.ctypes.data), np.int64(out.ctypes.data)
+    first, taps, step = np.int64(weights.ctypes.data), weights.shape[1], 4 * channels
+    # From the last channels down, so that what spills into the next pixel is overwritten.
+    for offset in range((channels - 1) // _LANES * 4 * _LANES, -1, -4 * _LANES):
+        for x in range(len(starts)):
+            at = source + 4 * starts[x] + offset
+            _weighted_sum(at, step, first + 4 * taps * x, taps, target + step * x + offset)
 
 
 @kernel
@@ -91,17 +93,14 @@ def _filter(
 
     Rows are blended first: that pass is the cheaper, and leaves fewer rows for the other.
     """
-    channels, taps = out.shape[1] // len(lefts), across.shape[1]
-    start, stop = lefts[0] * channels, (lefts[-1] + taps) * channels
-    line, starts = np.empty(stop - start, np.float32), lefts * channels - start
+    width = out.shape[1]
+    channels = width // len(lefts)
+    start, stop = lefts[0] * channels, (lefts[-1] + across.shape[1]) * channels
+    line, starts = np.zeros(stop - start + _LANES, np.float32), lefts * channels - start
+    blended = np.empty(width + _LANES, np.float32)
     for y in range(len(out)):
-        _blend_rows(image, tops[y], down[y], start, line)
-        if channels == 3:
-            _blend_columns(line, starts, across, out[y])
-            continue
-        for x in range(len(lefts)):
-            for c in range(channels):
-                total = np.float32(0)
-                for k in range(taps):
-                    total += across[x, k] * line[np.uint64(starts[x] + channels * k + c)]
-                out[y, channels * x + c] = total
+        _blend_rows(image, tops[y], down[y], start, line[: stop - start])
+        _blend_columns(line, starts, across, channels, blended)
+        row = out[y]
+        for i in range(width):
+            row[i] = np.int32(blended[i])

@@ -10,12 +10,15 @@ import scipy.fft
 
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.kernels import kernel
+from input_pipeline.lanes import weighted_sum
 from input_pipeline.records import Array, Record
 
 _Count = TypeVar("_Count", int, Array)
 
 # Frames are transformed this many values at a time, so that they stay in the processor's cache.
 _CHUNK_VALUES = 2**17
+_LANES = 16
+_weighted_sum = weighted_sum(_LANES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,15 +164,14 @@ def _log_mel(waveform: Array, preset: Preset) -> Array:
 
 @functools.cache
 def _tables(preset: Preset) -> tuple[Array, tuple[Array, Array, Array]]:
-    """The window, and the filters as a sparse matrix: row boundaries, columns and weights."""
+    """The window, and the filters: where each one's weights lie, its first frequency, and those."""
     size = preset.window_size
     window = np.hanning(size) ** 0.85 if preset.kaldi_frames else np.hanning(size + 1)[:-1]
     filters = _filters(preset)
     rows, columns = np.nonzero(filters)
     bounds = np.searchsorted(rows, np.arange(preset.num_bins + 1))
-    weights = filters[rows, columns].astype(np.float32)
-    # Unsigned indexes spare the kernel a test for negative ones.
-    return window.astype(np.float32), (bounds.astype(np.uint32), columns.astype(np.uint32), weights)
+    firsts, weights = (filters > 0).argmax(axis=1), filters[rows, columns].astype(np.float32)
+    return window.astype(np.float32), (bounds, firsts, weights)
 
 
 def _filters(preset: Preset) -> Array:
@@ -238,24 +240,34 @@ def _cut_frames(
 def _apply_filters(
     spectra: Array,
     bounds: Array,
-    columns: Array,
+    firsts: Array,
     weights: Array,
     magnitude: bool,
     floor: float,
     mel: Array,
 ) -> None:
-    """Fills `mel` from spectra whose real and imaginary parts alternate."""
-    energy = np.empty(spectra.shape[1] // 2, np.float32)
-    least = np.float32(floor)
-    for t in range(len(spectra)):
-        parts = spectra[t]
-        for i in range(len(energy)):
-            energy[i] = parts[2 * i] * parts[2 * i] + parts[2 * i + 1] * parts[2 * i + 1]
-        if magnitude:
-            for i in range(len(energy)):
-                energy[i] = np.sqrt(energy[i])
-        for band in range(mel.shape[1]):
-            total = np.float32(0)
-            for j in range(bounds[band], bounds[band + 1]):
-                total += weights[j] * energy[columns[j]]
-            mel[t, band] = least if total < least else total
+    """Fills `mel` from spectra whose real and imaginary parts alternate, some frames at once."""
+    own = np.empty(spectra.shape[1] // 2, np.float32)
+    energy = np.zeros((len(own), _LANES), np.float32)
+    bands, least = np.empty((mel.shape[1], _LANES), np.float32), np.float32(floor)
+    source, target = np.int64(energy.ctypes.data), np.int64(bands.ctypes.data)
+    table, step = np.int64(weights.ctypes.data), 4 * _LANES
+    for first in range(0, len(spectra), _LANES):
+        count = min(_LANES, len(spectra) - first)
+        for lane in range(count):
+            parts = spectra[first + lane]
+            for i in range(len(own)):
+                own[i] = parts[2 * i] * parts[2 * i] + parts[2 * i + 1] * parts[2 * i + 1]
+            if magnitude:
+                for i in range(len(own)):
+                    own[i] = np.sqrt(own[i])
+            for i in range(len(own)):
+                energy[i, lane] = own[i]
+        for band in range(len(bands)):
+            start, taps = bounds[band], bounds[band + 1] - bounds[band]
+            at = source + step * firsts[band]
+            _weighted_sum(at, step, table + 4 * start, taps, target + step * band)
+        for lane in range(count):
+            row = mel[first + lane]
+            for band in range(len(row)):
+                row[band] = least if bands[band, lane] < least else bands[band, lane]
