@@ -1,5 +1,6 @@
 """Turns records into a batch of a planned shape."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from input_pipeline import memory
 from input_pipeline.batching import headers, padding
 from input_pipeline.batching.fields import NO_DEFAULT, Axis, Field, Fields
 from input_pipeline.batching.landing import Landed
+from input_pipeline.kernels import brief_kernel
 from input_pipeline.plan.shapes import Shape
 from input_pipeline.records import Array, Batch, Record
 
@@ -93,19 +95,19 @@ class Collation:
         return batch
 
     def _padded(self, name: str, field: Field, values: list[Any]) -> Batch:
-        sizes = [n.size(self._shape) if isinstance(n, Axis) else n for n in field.shape]
-        dtype = np.dtype(field.dtype)
-        first = getattr(values[0], "dtype", dtype) if values else dtype
-        widen = padding.CAN_WIDEN and dtype == _FLOAT32 and first == _FLOAT16
+        sizes, axes, limits = _layout(field.shape, self._shape)
+        dtype, first = np.dtype(field.dtype), axes[0]
+        given = getattr(values[0], "dtype", dtype) if values else dtype
+        widen = padding.CAN_WIDEN and dtype == _FLOAT32 and given == _FLOAT16
         inputs = headers.of_ready(values, len(sizes), _FLOAT16 if widen else dtype)
         if inputs is None:
             widen, inputs = False, headers.of(_contiguous(name, values, dtype), len(sizes))
-        shapes = inputs.shapes
-        self._check_shapes(name, field, inputs, sizes)
+        row, wrong, lengths, widths, real = _measure(inputs.shapes, limits, first, self._valid)
+        if row >= 0:
+            raise _misfit(name, field, row, inputs.arrays[row].shape, wrong, sizes[wrong])
         if self._trim:
-            sizes = np.minimum(sizes, shapes.max(axis=0)).tolist()
+            sizes = np.minimum(sizes, inputs.shapes.max(axis=0)).tolist()
         out = memory.empty((len(values), *sizes), dtype)
-        axes = [i for i, n in enumerate(field.shape) if isinstance(n, Axis)] or [0]
         if len(axes) > 1:
             out.fill(field.fill)
             for row, array in enumerate(inputs.arrays):
@@ -113,38 +115,73 @@ class Collation:
                 out[row][kept] = array[kept]
         else:
             self._names.append(name)
-            self._jobs.append(padding.job(out, axes[0], field.fill, widen, field.finite))
+            self._jobs.append(padding.job(out, first, field.fill, widen, field.finite))
             self._inputs.append(inputs)
-            self._widths.append(shapes[:, axes[0] :].prod(axis=1))
+            self._widths.append(widths)
 
-        axis, lengths = field.shape[axes[0]], np.minimum(shapes[:, axes[0]], sizes[axes[0]])
+        axis = field.shape[first]
         if isinstance(axis, Axis) and axis.name == "frames" and not self.padded_frames:
-            self.real_frames = int(lengths[self._valid].sum()) // axis.scale
-            self.padded_frames = len(values) * sizes[axes[0]] // axis.scale
+            self.real_frames = real // axis.scale
+            self.padded_frames = len(values) * sizes[first] // axis.scale
         made = {name: out}
         if field.lengths:
-            made[field.lengths] = lengths.astype(np.int32)
+            made[field.lengths] = lengths
         if field.mask:
-            made[field.mask] = np.arange(sizes[axes[0]]) >= lengths[:, None]
+            made[field.mask] = mask = np.empty((len(values), sizes[first]), bool)
+            _mark_padding(lengths, mask)
         return made
 
-    def _check_shapes(
-        self, name: str, field: Field, inputs: headers.Headers, sizes: list[int]
-    ) -> None:
-        arrays, _, shapes = inputs
-        for i, (own, size) in enumerate(zip(field.shape, sizes, strict=True)):
-            wrong = shapes[:, i] < 0 if isinstance(own, Axis) else shapes[:, i] != size
-            if wrong.any():
-                row = int(wrong.argmax())
-                wanted = ", ".join(n.name if isinstance(n, Axis) else str(n) for n in field.shape)
-                cause = f"its {name} has shape {list(arrays[row].shape)}, not [{wanted}]."
-                raise UnusableRowError(row, cause)
-            if isinstance(own, Axis):
-                outgrown = (shapes[:, i] > size + own.slack) & self._valid
-                if outgrown.any():
-                    row = int(outgrown.argmax())
-                    cause = f"its {name} is {shapes[row, i]} long, but the plan allows {size}."
-                    raise OutgrownError(row, cause)
+
+@functools.lru_cache(maxsize=4096)
+def _layout(own: tuple[int | Axis, ...], shape: Shape) -> tuple[list[int], list[int], Array]:
+    """Returns a row's sizes, its padded axes, and for each axis the least, kept and most size."""
+    limits = [
+        (0, n.size(shape), n.size(shape) + n.slack) if isinstance(n, Axis) else (n, n, n)
+        for n in own
+    ]
+    axes = [i for i, n in enumerate(own) if isinstance(n, Axis)] or [0]
+    return [size for _, size, _ in limits], axes, np.array(limits, np.int64)
+
+
+@brief_kernel
+def _measure(
+    shapes: Array, limits: Array, axis: int, valid: Array
+) -> tuple[int, int, Array, Array, int]:
+    """Checks and measures the rows of a field.
+
+    Returns:
+        The first row that does not fit, or -1, and its axis; the lengths along `axis`; the items
+        from that axis inwards; and the sum of the valid rows' lengths.
+    """
+    lengths, widths, real = np.empty(len(shapes), np.int32), np.ones(len(shapes), np.int64), 0
+    for i in range(len(limits)):
+        least, kept, most = limits[i]
+        for row in range(len(shapes)):
+            size = shapes[row, i]
+            if size < least or (size > most and (valid[row] or least == most)):
+                return row, i, lengths, widths, real
+            if i >= axis:
+                widths[row] *= size
+            if i == axis:
+                lengths[row] = min(size, kept)
+                real += lengths[row] * valid[row]
+    return -1, 0, lengths, widths, real
+
+
+@brief_kernel
+def _mark_padding(lengths: Array, mask: Array) -> None:
+    for row in range(len(mask)):
+        mask[row, : lengths[row]] = False
+        mask[row, lengths[row] :] = True
+
+
+def _misfit(
+    name: str, field: Field, row: int, shape: tuple[int, ...], axis: int, size: int
+) -> UnusableRowError:
+    if len(shape) == len(field.shape) and isinstance(field.shape[axis], Axis):
+        return OutgrownError(row, f"its {name} is {shape[axis]} long, but the plan allows {size}.")
+    wanted = ", ".join(n.name if isinstance(n, Axis) else str(n) for n in field.shape)
+    return UnusableRowError(row, f"its {name} has shape {list(shape)}, not [{wanted}].")
 
 
 _FLOAT16, _FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)

@@ -27,13 +27,12 @@ class TensorView:
         stop: How many bytes the storage must have.
     """
 
-    __slots__ = ("_dtype", "_offset", "_shape", "_strides", "stop")
+    __slots__ = ("_dtype", "_offset", "_packed", "_shape", "_strides", "stop")
 
     def __init__(self, dtype: np.dtype[Any], shape: Any, strides: Any = None, offset: Any = 0):
         shape, (offset,) = sizes(shape), sizes([offset])
-        if strides is None:
-            strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        strides = sizes(strides)
+        in_order = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = sizes(in_order if strides is None else strides)
         if len(strides) != len(shape):
             raise ValueError(f"a tensor of shape {shape} has strides {strides}")
         count, width = math.prod(shape), dtype.itemsize
@@ -44,6 +43,7 @@ class TensorView:
             raise ValueError(f"a tensor expands {span} stored values to shape {shape}")
         self._dtype, self._shape, self._offset = dtype, shape, offset * width
         self._strides = tuple(step * width for step in strides)
+        self._packed = count if strides == in_order else 0
         self.stop: int = (offset + span) * width
 
     def of(self, storage: bytes | memoryview) -> Array:
@@ -54,6 +54,10 @@ class TensorView:
                 f"but has {len(storage)}"
             )
         # frombuffer holds on to the buffer, where ndarray alone would let a mmap close under it.
+        if self._packed:
+            return np.frombuffer(storage, self._dtype, self._packed, self._offset).reshape(
+                self._shape
+            )
         buffer = np.frombuffer(storage, np.uint8)
         return np.ndarray(self._shape, self._dtype, buffer, self._offset, self._strides)
 

@@ -14,16 +14,14 @@ import ml_dtypes
 import numpy as np
 
 from input_pipeline.errors import DataError
-from input_pipeline.formats import plain_pickle
+from input_pipeline.formats import plain_pickle, torch_zip
 from input_pipeline.formats.tensor_view import TensorView, sizes
 from input_pipeline.records import Array
 
 _MAX_CACHED_BYTES = 1024  # One tensor's pickle has about 160.
+_MAX_CACHED_FILES = 8192
 _MAX_REPEATED_INTS = 2**20  # A pickle can repeat one row at two bytes a time.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_ZIP_END = struct.Struct("<4s6xH4xI2x")
-_ZIP_ENTRY = struct.Struct("<10xH12xIHHH8xI")
-_ZIP_LOCAL = struct.Struct("<4s22xHH")
 _ERRORS = (ValueError, TypeError, OverflowError, struct.error)
 
 _STORAGE_DTYPES = {
@@ -71,6 +69,7 @@ class _Parts(NamedTuple):
     pickle: bytes
     storage: Callable[[str], memoryview]
     big_endian: bool
+    archive: torch_zip.Zip | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -83,15 +82,23 @@ class _Tensor:
     conjugate: bool
 
     def array(self, parts: _Parts) -> Array:
-        array = self.view.of(parts.storage(self.key))
-        if parts.big_endian or self.negate or self.conjugate:
-            array = array.byteswap() if parts.big_endian else array.copy()
+        return self.of(parts.storage(self.key), parts.big_endian)
+
+    def of(self, storage: memoryview, big_endian: bool) -> Array:
+        array = self.view.of(storage)
+        if big_endian or self.negate or self.conjugate:
+            array = array.byteswap() if big_endian else array.copy()
             if self.negate:
                 np.negative(array, out=array)
             if self.conjugate:
                 np.conjugate(array, out=array)
             array.flags.writeable = False
         return array
+
+
+# A corpus has few kinds of file: those of one shape differ in their names, checksums and values.
+# By length and end record, this has the marks of the latest, its tensor and where that is stored.
+_known: dict[tuple[int, bytes], tuple[torch_zip.Marks, _Tensor, slice, bool]] = {}
 
 
 def load(data: bytes | memoryview, name: str) -> Any:
@@ -118,11 +125,23 @@ def load_array(data: bytes | memoryview, name: str) -> Array:
     Raises:
         DataError: As `load` does, or there is not exactly one tensor.
     """
+    view = memoryview(data).toreadonly()
+    kind = len(view), view[-torch_zip.END_BYTES :].tobytes()
     try:
+        if known := _known.get(kind):
+            (picker, values), tensor, storage, big_endian = known
+            if picker.unpack_from(view) == values:
+                return tensor.of(view[storage], big_endian)
         parts = _split(data)
         find = _find_cached if len(parts.pickle) <= _MAX_CACHED_BYTES else _find_only
         found = find(parts.pickle)
-        return found.array(parts) if isinstance(found, _Tensor) else found.view()
+        if not isinstance(found, _Tensor):
+            return found.view()
+        if parts.archive and len(_known) < _MAX_CACHED_FILES:
+            storage = parts.archive.span(f"data/{found.key}")
+            if marks := parts.archive.marks(_MAX_CACHED_BYTES):
+                _known[kind] = marks, found, storage, parts.big_endian
+        return found.array(parts)
     except _ERRORS as error:
         raise _explain(name, error) from None
 
@@ -156,7 +175,7 @@ def _find_only(pickle: bytes) -> _Tensor | Array:
 
 
 # Files of one dtype and shape have the same pickle, so most need no unpickling.
-_find_cached = functools.lru_cache(maxsize=8192)(_find_only)
+_find_cached = functools.lru_cache(maxsize=_MAX_CACHED_FILES)(_find_only)
 
 
 def _integers(values: Any, most: int) -> Array | None:
@@ -212,41 +231,12 @@ def _unpickle(stream: io.BytesIO, make: Callable[[_Tensor], Any], widths: dict[s
 
 def _split(data: bytes | memoryview) -> _Parts:
     view = memoryview(data).toreadonly()
-    return _split_zip(view) if bytes(view[:2]) == b"PK" else _split_legacy(view, io.BytesIO(data))
-
-
-def _split_zip(data: memoryview) -> _Parts:
-    # `zipfile` is too slow to open per record. torch writes no comment, so the end record is last.
-    magic, count, position = _ZIP_END.unpack_from(data, max(0, len(data) - _ZIP_END.size))
-    if magic != b"PK\x05\x06":
-        raise ValueError(f"it stops at byte {len(data)} without a zip's end record")
-    if count == 0xFFFF or position == 0xFFFFFFFF:
-        raise ValueError("files from 4 GiB or 65,535 storages upwards cannot be read")
-    directory, position = bytes(data[position:]), 0
-    entries, unpack, fixed = {}, _ZIP_ENTRY.unpack_from, _ZIP_ENTRY.size
-    for _ in range(count):
-        entry = _, _, name_length, extra, comment, _ = unpack(directory, position)
-        start = position + fixed
-        stop = start + name_length
-        entries[directory[start:stop].partition(b"/")[2]] = entry  # The top folder's name varies.
-        position = stop + extra + comment
-    order = b"byteorder" in entries and bytes(_member(data, entries, "", "byteorder"))
-    pickle = bytes(_member(data, entries, "", "data.pkl"))
-    return _Parts(pickle, functools.partial(_member, data, entries, "data/"), order == b"big")
-
-
-def _member(data: memoryview, entries: dict[bytes, Any], folder: str, name: str) -> memoryview:
-    path = folder + name
-    if (entry := entries.get(path.encode())) is None:
-        raise ValueError(f"it is a zip without the member {path[:40]!r} that torch writes")
-    method, size, _, _, _, header = entry
-    if method:
-        raise ValueError(f"its member {path!r} is compressed, which torch.save never does")
-    magic, name_length, padding = _ZIP_LOCAL.unpack_from(data, header)
-    start = header + _ZIP_LOCAL.size + name_length + padding
-    if magic != b"PK\x03\x04" or start + size > len(data):
-        raise ValueError(f"its member {path!r} is not at byte {header}, where it is listed")
-    return data[start : start + size]
+    if bytes(view[:2]) != b"PK":
+        return _split_legacy(view, io.BytesIO(data))
+    archive = torch_zip.Zip(view)
+    big_endian = "byteorder" in archive and archive.read("byteorder") == b"big"
+    pickle = archive.read("data.pkl")
+    return _Parts(pickle, lambda key: view[archive.span(f"data/{key}")], big_endian, archive)
 
 
 def _split_legacy(data: memoryview, stream: io.BytesIO) -> _Parts:

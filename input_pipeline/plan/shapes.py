@@ -1,6 +1,7 @@
 """The shape of a global batch, and the rows of it that a host or a device holds."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -56,8 +57,12 @@ class Shard:
 
     def rows(self, rows: int) -> Array:
         """Returns this shard's global row numbers. Those from `rows` up are filler."""
-        each = self.padded(rows) // self.count
-        return np.ravel(np.array(self.indexes)[:, None] * each + np.arange(each))
+        return _runs(self.indexes, self.padded(rows) // self.count).copy()
+
+
+@functools.lru_cache(maxsize=1024)  # `arange` releases the GIL, which takes long to get back.
+def _runs(indexes: tuple[int, ...], each: int) -> Array:
+    return np.ravel(np.array(indexes)[:, None] * each + np.arange(each))
 
 
 WHOLE = Shard((0,), 1)

@@ -103,7 +103,12 @@ class Listing(Indexed):
     def labels(self, row: int) -> Record:
         """Returns a record's `id`, `text`, `lang` and `spk`."""
         cells = self.index.cells
-        return {name: cells[name][row] for name in ("id", "text", "lang", "spk")}
+        return {
+            "id": cells["id"][row],
+            "text": cells["text"][row],
+            "lang": cells["lang"][row],
+            "spk": cells["spk"][row],
+        }
 
     def of_kind(self, candidates: Sequence[str]) -> "Listing":
         """Returns the listing of the files in a column so named, if records name several."""

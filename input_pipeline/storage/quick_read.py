@@ -59,20 +59,19 @@ def holding(paths: Mapping[int, str]) -> Iterator[None]:
 
     The board names each record while its file is read, so a stuck one can still be found.
     """
-    names = {number: os.fsencode(path) for number, path in paths.items() if "\0" not in path}
-    joined = np.frombuffer(b"".join(name + b"\0" for name in names.values()), np.uint8)
-    starts = np.cumsum([0, *(len(name) + 1 for name in names.values())])[:-1]
-    files = np.array([list(names), joined.ctypes.data + starts], np.int64).T.copy()
+    paths = {number: path for number, path in paths.items() if "\0" not in path}
+    numbers, names = np.array([*paths], np.int64), [*paths.values()]
+    joined = os.fsencode("\0".join([*names, ""]))
     board = np.frombuffer(activity.current.board, np.int64)
     board[activity.STAGE] = activity.READ
     try:
-        while len(files) and not board[activity.CANCELLED]:
+        while names and not board[activity.CANCELLED]:
             block = memory.empty((_BLOCK,), np.uint8)
-            spans, view = _read(files, block, board), block.data.toreadonly()
-            for number, (start, stop) in zip(files[:, 0].tolist(), spans.tolist(), strict=False):
-                if stop:
-                    _held.files[paths[number]] = view[start:stop]
-            files = files[len(spans) :]
+            spans = _read(numbers, np.frombuffer(joined, np.uint8), block, board).tolist()
+            view, done = block.data.toreadonly(), len(spans)
+            read = zip(names, spans, strict=False)
+            _held.files.update({name: view[start:stop] for name, (start, stop) in read if stop})
+            numbers, names, joined = numbers[done:], names[done:], joined.split(b"\0", done)[-1]
         yield
     finally:
         _held.files.clear()
@@ -84,14 +83,20 @@ def held(path: str) -> memoryview | None:
 
 
 @kernel
-def _read(files: Array, block: Array, board: Array) -> Array:
-    """Reads files until the block is full, and returns where each lies: (0, 0) if it failed."""
-    spans, used = np.zeros((len(files), 2), np.int64), 0
-    for i in range(len(files)):
+def _read(numbers: Array, names: Array, block: Array, board: Array) -> Array:
+    """Reads files until the block is full, and returns where each lies: (0, 0) if it failed.
+
+    Each of their `names` ends in a zero byte.
+    """
+    spans, used, name = np.zeros((len(numbers), 2), np.int64), 0, 0
+    for i in range(len(numbers)):
         if board[activity.CANCELLED]:
             return spans[:i]
-        board[activity.RECORD] = files[i, 0]
-        descriptor = _open((files[i, 1], _FLAGS))
+        board[activity.RECORD] = numbers[i]
+        descriptor = _open((np.int64(names.ctypes.data) + name, _FLAGS))
+        while names[name]:
+            name += 1
+        name += 1
         if descriptor < 0:
             continue
         size = _lseek((descriptor, 0, _END))
