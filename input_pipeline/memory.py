@@ -17,7 +17,9 @@ from input_pipeline.records import Array
 ALIGNMENT = 64
 """JAX on CPU takes a buffer with this alignment as it is, with no copy."""
 
-_POOLED_FROM = 256 << 10
+POOLED_FROM = 256 << 10
+"""Arrays of this many bytes and more come from the pool."""
+
 _MAX_IDLE_BLOCKS = 12
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -70,14 +72,27 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
     The kernel zeroes fresh pages, which takes as long as filling a batch does.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _POOLED_FROM:
+    if size < POOLED_FROM:
         return np.empty(shape, dtype)
     block = _take_idle(size)
     if block is None:
         # Spare room lets batches of nearby shapes share blocks. Untouched pages cost nothing.
-        fresh = np.empty(size + size // 4, np.uint8)
-        block = fresh[-fresh.ctypes.data % ALIGNMENT :]
+        block = _allocate(size + size // 4)
     return lend(block, _returned.append)[:size].view(dtype).reshape(shape)
+
+
+def _private(size: int) -> Array:
+    fresh = np.empty(size, np.uint8)
+    return fresh[-fresh.ctypes.data % ALIGNMENT :]
+
+
+_allocate: Callable[[int], Array] = _private
+
+
+def allocate_with(allocate: Callable[[int], Array]) -> None:
+    """Has the pool get its aligned bytes from `allocate`. Call it before the pool is used."""
+    global _allocate
+    _allocate = allocate
 
 
 @functools.cache

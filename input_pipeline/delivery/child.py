@@ -12,20 +12,17 @@ import threading
 import traceback
 from typing import Any
 
-import numpy as np
-
-from input_pipeline import activity, memory
-from input_pipeline.delivery.channel import Channel, new_memory
+from input_pipeline import activity
+from input_pipeline.delivery.channel import Channel
+from input_pipeline.delivery.sharing import Sender
 from input_pipeline.delivery.workers import Loaded, LocalWorker
 from input_pipeline.errors import ConfigError
-from input_pipeline.records import Array
 from input_pipeline.storage import objects
 
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker that holds the GIL write its stack. It may crash one that is running Python."""
 
 _PR_SET_PDEATHSIG = 1
-_SHARED_FROM = 256 << 10  # Smaller arrays are copied, so keeping one does not pin a whole block.
 
 
 def main(descriptor: int, bell: int, stacks: int, parent: int) -> None:
@@ -66,48 +63,28 @@ def _tell_stacks(bell: int, stacks: int) -> None:
 def _serve(channel: Channel) -> None:
     board = activity.new_board(channel.receive_memory())
     pickled, dataset = b"", None
-    blocks: dict[int, Array] = {}
+    sender = Sender(channel)
     while True:
         if isinstance(message := channel.receive(), bytes):
             pickled, dataset = message, None
             continue
-        request, block, dropped = message
-        for key in dropped:
-            del blocks[key]
+        request, returned = message
+        sender.take_back(returned)
         try:
             dataset = _unpickle(pickled) if dataset is None else dataset
-            data, buffers = _pickle(
+            parcel = sender.pack(
                 request(dataset, board) if callable(request) else _load(request, dataset, board)
             )
         except BaseException as error:
             channel.send(_portable(error))
         else:
-            _reply(channel, data, buffers, blocks, block)
-            del buffers
+            sender.send(parcel)
 
 
 def _load(step: int, dataset: Any, board: memoryview) -> Loaded:
     before = objects.BYTES.value
     loaded = LocalWorker(dataset, board).load(step)
     return dataclasses.replace(loaded, fetched=objects.BYTES.value - before)
-
-
-def _reply(
-    channel: Channel, data: bytes, buffers: list[Array], blocks: dict[int, Array], key: int
-) -> None:
-    spans, size = [], 0
-    for buffer in buffers:
-        spans.append((size, size + len(buffer)))
-        size += len(buffer) + -len(buffer) % memory.ALIGNMENT
-    descriptor = None
-    if key not in blocks or len(blocks[key]) < size:
-        # Spare room lets batches of other shapes reuse it. Untouched pages cost nothing.
-        blocks[key], descriptor = new_memory(2 * size + memory.ALIGNMENT)
-    for buffer, (start, stop) in zip(buffers, spans, strict=True):
-        blocks[key][start:stop] = buffer
-    channel.send((data, spans, descriptor is not None))
-    if descriptor is not None:
-        channel.send_memory(descriptor)
 
 
 def _unpickle(pickled: bytes) -> Any:
@@ -118,18 +95,6 @@ def _unpickle(pickled: bytes) -> Any:
             f"A worker process cannot load your source, tokenizer or transforms ({error!r}). "
             "Define them in a module that it can import, or set loader.processes=0."
         ) from error
-
-
-def _pickle(value: Any) -> tuple[bytes, list[Array]]:
-    large = []
-
-    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _SHARED_FROM:
-            return True
-        large.append(np.frombuffer(buffer.raw(), np.uint8))
-        return False
-
-    return pickle.dumps(value, 5, buffer_callback=keep_inside), large
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -4,12 +4,9 @@ A worker is a fresh interpreter that never imports the user's script, so the scr
 `__main__` guard, and nothing of JAX's threads or devices is inherited.
 """
 
-import collections
 import contextlib
-import itertools
 import json
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -19,19 +16,18 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from input_pipeline import activity, memory
+from input_pipeline import activity
 from input_pipeline.delivery.channel import Channel, new_memory
 from input_pipeline.delivery.child import STACK_SIGNAL
+from input_pipeline.delivery.sharing import Receiver
 from input_pipeline.delivery.workers import Errand, Loaded
 from input_pipeline.errors import DataError
-from input_pipeline.records import Array
 from input_pipeline.storage import objects
 
 _BOOT = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
     "from input_pipeline.delivery import child; child.main(*arguments)"
 )
-_MAX_IDLE_BLOCKS = 2
 _ON_CPU = {"JAX_PLATFORMS": "cpu"}
 _PATIENCE_SECONDS = 5.0
 _GIL_SECONDS = 1.0
@@ -91,7 +87,7 @@ class ProcessWorker:
 
 
 class Child:
-    """One process, and the blocks of shared memory that its batches arrive in.
+    """One process.
 
     Methods that talk to it raise EOFError or ConnectionError once it has died.
     """
@@ -118,10 +114,7 @@ class Child:
         self.board = activity.new_board(shared)
         with contextlib.suppress(ConnectionError):  # The next message meets the same.
             self._channel.send_memory(descriptor)
-        self._key = self._stacks_read = 0
-        self._blocks: dict[int, Array] = {}
-        self._idle: collections.deque[int] = collections.deque()
-        self._keys = itertools.count()
+        self._receiver, self._stacks_read = Receiver(self._channel), 0
 
     def assign(self, pickled: bytes) -> None:
         """Gives it the dataset for the requests that follow."""
@@ -129,12 +122,7 @@ class Child:
 
     def ask(self, request: int | Errand) -> None:
         """Sets it to work on a step or an errand."""
-        idle = self._idle
-        self._key = idle.pop() if idle else next(self._keys)
-        dropped = [idle.popleft() for _ in range(len(idle) - _MAX_IDLE_BLOCKS)]
-        for old in dropped:
-            del self._blocks[old]
-        self._channel.send((request, self._key, dropped))
+        self._channel.send((request, self._receiver.returned()))
 
     def is_done(self, seconds: float) -> bool:
         """Waits that long for it to reply or die."""
@@ -142,16 +130,8 @@ class Child:
 
     def reply(self) -> Any:
         """Waits for what the request returns or raises."""
-        key, idle, reply = self._key, self._idle, self._channel.receive()
-        if isinstance(reply, BaseException):
-            if key in self._blocks:
-                idle.append(key)
-            return reply
-        data, spans, is_new = reply
-        if is_new:
-            self._blocks[key] = self._channel.receive_memory()
-        lent = memory.lend(self._blocks[key], lambda _: idle.append(key))
-        return pickle.loads(data, buffers=[lent[start:stop] for start, stop in spans])
+        reply = self._channel.receive()
+        return reply if isinstance(reply, BaseException) else self._receiver.open(reply)
 
     def stack(self) -> list[str]:
         """Returns the frames of a process that is at work, innermost first. It goes on working."""

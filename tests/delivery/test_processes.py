@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import input_pipeline as ip
+from input_pipeline import memory
 from input_pipeline.assembly import Assembly
 from input_pipeline.delivery import pickling
 from tests.delivery import jobs
@@ -93,6 +94,25 @@ def test_processes_give_what_threads_give_even_if_one_is_killed(store, tmp_path)
     np.testing.assert_equal(found, expected)  # They outlive the workers, unchanged.
     del found
     assert_nothing_left(before)
+
+
+def test_shared_memory_is_reused_but_never_while_a_batch_is_kept(store):
+    config = config_for(store)
+    config.batch.frame_budget, config.batch.max_shapes = 2400, 3
+    # An array from outside the pool, and a second view of one from inside it.
+    config.batch_transforms = (lambda b: {**b, "twice": 2 * b["mel"], "rest": b["mel"][1:]},)
+    dataset, before = ip.build(config).dataset(), holdings()
+    config.loader.processes, kept, most = 1, {}, 0
+    with ip.build(config).to_numpy() as batches:
+        for step, batch in enumerate(itertools.islice(batches, 200)):
+            name = ("mel", "twice", "rest")[step % 3]
+            assert batch[name].nbytes > memory.POOLED_FROM
+            if step % 40 == 0:
+                kept[step, name] = batch[name]
+            most = max(most, holdings()[2] - before[2])
+    assert most < 40
+    for (step, name), array in kept.items():
+        np.testing.assert_array_equal(array, dataset[step][name])
 
 
 def test_a_crash_names_its_record_and_an_exception_keeps_its_traceback(store, tmp_path):
