@@ -11,7 +11,7 @@ from input_pipeline.plan.limits import Limits
 from input_pipeline.plan.shapes import WHOLE
 from input_pipeline.plan.steps import Plan
 from input_pipeline.records import Array
-from input_pipeline.sources.source import shown
+from input_pipeline.storage.urls import shown
 
 
 def summarize(assembly: Assembly) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.sources.table import Table
 from input_pipeline.sources.tensors import Tensors
 from input_pipeline.storage.files import Files
+from input_pipeline.storage.urls import without_query
 
 _RECIPES = {
     SpeechConfig: "speech",
@@ -170,7 +171,7 @@ def _kind_of_files(listing: Listing) -> str:
     """Goes by the first name that tells, and else by the first file that can be read."""
     rows = range(min(len(listing), _TRIED_RECORDS))
     for row in rows:
-        named = mimetypes.guess_type(listing.index.cells["path"][row].partition("?")[0])[0]
+        named = mimetypes.guess_type(without_query(listing.index.cells["path"][row]))[0]
         if (kind := (named or "").partition("/")[0]) in ("audio", "image"):
             return kind
     cause = ""

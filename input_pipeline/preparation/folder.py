@@ -11,6 +11,7 @@ import filelock
 
 from input_pipeline.errors import ConfigError
 from input_pipeline.storage import local, remote
+from input_pipeline.storage.urls import is_remote
 
 WORK = ".preparing"
 """The subfolder with what only an unfinished run needs."""
@@ -24,7 +25,7 @@ class Folder:
 
     @property
     def is_remote(self) -> bool:
-        return remote.is_remote(self.path)
+        return is_remote(self.path)
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.path, name)

@@ -23,8 +23,9 @@ from input_pipeline.preparation.writers import WRITERS
 from input_pipeline.records import Record
 from input_pipeline.sources import columns, prepared
 from input_pipeline.sources.screening import ON_THE_LIST
-from input_pipeline.sources.source import Source, shown
+from input_pipeline.sources.source import Source
 from input_pipeline.storage.arrays import digest
+from input_pipeline.storage.urls import shown
 
 _ALWAYS_TOLERATED = 16
 _SHOWN_BAD = 10

@@ -16,8 +16,7 @@ from input_pipeline.config.section import Section, within
 from input_pipeline.errors import ConfigError, cause_of
 from input_pipeline.records import Record
 from input_pipeline.storage.files import absolute
-from input_pipeline.storage.objects import without_secrets
-from input_pipeline.storage.remote import is_web
+from input_pipeline.storage.urls import shown
 
 Factory = Callable[[], Callable[[Record], Record | None]]
 """Sets a user's transform up. The transform returns a record, or None to drop it."""
@@ -90,13 +89,12 @@ def command_for(
     """Returns the words of the same run, less `--out`; none if only Python can say it."""
     if data.source is not None or data.decoders or not isinstance(transform, str | None):
         return []
-    path = absolute(data.path)
-    shown = without_secrets(path) if is_web(path) else path
-    words = ["input-pipeline", "prepare", f"--data=data={shown}"]
+    path = shown(absolute(data.path))
+    words = ["input-pipeline", "prepare", f"--data=data={path}"]
     if own := list(_changed(data, SourceConfig(path=data.path), "--config.sources.data.")):
         words += own
-    elif "=" not in shown:
-        words[-1] = f"--data={shown}"
+    elif "=" not in path:
+        words[-1] = f"--data={path}"
     if config is not None:
         usual = dataclasses.replace(load_config(recipe), sources=config.sources)
         words += [f"--config={recipe}", *_changed(config, usual, "--config.")]

@@ -28,14 +28,17 @@ class Labelled(View):
             k: list(v) for k, v in config.index.items() if k in ("id", "text", "lang", "spk")
         }
         self._fixed = {key: value for key in ("lang", "spk") if (value := getattr(config, key))}
-        self._text_key = config.text_key
+        self._text_key, self._case = config.text_key, config.case
 
     def read(self, row: int) -> Record:
         known = {name: values[row] for name, values in self._known.items()}
         record = self.inner.read(row)
         if self._text_key:
             record["text"] = record.pop(self._text_key)
-        return {**record, **known, **self._fixed}
+        record = {**record, **known, **self._fixed}
+        if isinstance(record.get("text"), str):
+            record["text"] = self._case.apply(record["text"])
+        return record
 
 
 class Sounds(View):

@@ -20,7 +20,7 @@ from input_pipeline.sources.source import Indexed, Source, innermost
 from input_pipeline.sources.table import Table
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote
 
 _SOURCE_SETTINGS = ("split", "subset", "lang", "spk", "case", "text_key", "file_key")
 

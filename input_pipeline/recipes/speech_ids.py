@@ -10,8 +10,7 @@ from input_pipeline.errors import ConfigError, printable
 from input_pipeline.formats import text
 from input_pipeline.storage import local
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.storage.objects import without_secrets
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote, shown
 from input_pipeline.transforms.speech_tokens import default_tokens
 
 VERSION = 1
@@ -47,7 +46,7 @@ def keep(config: IdsConfig, tables: Mapping[str, Table], files: Files) -> None:
     if config.file and tables != _kept(config.file, files):
         if is_remote(config.file):
             raise ConfigError(
-                f"config.ids.file={without_secrets(config.file)} lacks some ids, and only a local "
+                f"config.ids.file={shown(config.file)} lacks some ids, and only a local "
                 "file can be written. Run once with a local copy, and then upload that."
             )
         content = json.dumps({"version": VERSION, **tables}, indent=1, ensure_ascii=False)

@@ -15,7 +15,7 @@ from input_pipeline.sources.source import Layout, Place
 from input_pipeline.sources.table import Shard, Table, shards_of
 from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote
 
 _logger = logging.getLogger(__name__)
 

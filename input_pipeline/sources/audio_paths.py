@@ -22,7 +22,7 @@ from input_pipeline.sources.source import View
 from input_pipeline.sources.token_cache import Keys, TokenCache
 from input_pipeline.storage import local
 from input_pipeline.storage.arrays import digest
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote
 
 _HEADER_BYTES = 512
 

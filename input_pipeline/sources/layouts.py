@@ -31,7 +31,8 @@ from input_pipeline.sources import (
 )
 from input_pipeline.sources.source import Layout, Place, Source
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.storage.remote import RefusedError, is_web
+from input_pipeline.storage.remote import RefusedError
+from input_pipeline.storage.urls import is_web
 
 _logger = logging.getLogger(__name__)
 

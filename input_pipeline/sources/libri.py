@@ -13,7 +13,7 @@ from input_pipeline.sources import columns, corpus_splits
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote, is_web
+from input_pipeline.storage.urls import is_remote, is_web
 
 _logger = logging.getLogger(__name__)
 

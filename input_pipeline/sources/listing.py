@@ -15,8 +15,8 @@ from input_pipeline.storage import local
 from input_pipeline.storage.files import absolute
 from input_pipeline.storage.links import Links
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote, is_web
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote, is_web
 
 NEVER_RUN = (
     "is a shell command. It is never run, as a dataset could then do anything on this machine. "

@@ -9,7 +9,7 @@ from input_pipeline.formats import text
 from input_pipeline.sources import manifest
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
-from input_pipeline.storage.remote import is_web
+from input_pipeline.storage.urls import is_web
 
 _METADATA = "metadata.csv"
 _QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')

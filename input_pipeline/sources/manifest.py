@@ -8,6 +8,7 @@ from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.sources import columns, corpus_splits, manifest_rows, splits
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
+from input_pipeline.storage.urls import without_query
 
 _TABLE = re.compile(r"(.+)\.(jsonl|ndjson|json|csv|tsv)(\.gz)?", re.IGNORECASE)
 _USUAL = ("manifest", "metadata", "captions")
@@ -115,7 +116,7 @@ def _manifests(place: Place) -> dict[str, str]:
 
 def _matches(place: Place) -> bool:
     if place.names is None:
-        return bool(_stem(os.path.basename(place.path.partition("?")[0])))
+        return bool(_stem(os.path.basename(without_query(place.path))))
     return bool(_manifests(place))
 
 

@@ -14,8 +14,8 @@ from input_pipeline.sources.packed import Packed
 from input_pipeline.sources.source import Layout, Place
 from input_pipeline.sources.table import Shard
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote
 
 INDEX = "index.json"
 _DOWNLOAD_TRIES = 3

@@ -14,8 +14,8 @@ from input_pipeline.sources.entry import Entry, with_splits
 from input_pipeline.sources.index import Kind
 from input_pipeline.sources.source import Indexed, Layout, Place
 from input_pipeline.storage import local
-from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote
 
 MELS, META = "mels.f16", "meta.jsonl"
 NUM_BINS = 100

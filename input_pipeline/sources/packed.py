@@ -14,8 +14,8 @@ from input_pipeline.storage import local
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote
 
 _SMALL_BYTES = 4 << 20
 

@@ -23,8 +23,9 @@ from input_pipeline.sources.source import Indexed, Layout, Place, Source
 from input_pipeline.sources.table import Shard, Table
 from input_pipeline.storage import objects
 from input_pipeline.storage.files import Files
-from input_pipeline.storage.remote import RefusedError, is_remote
+from input_pipeline.storage.remote import RefusedError
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote
 
 VERSION = 1
 WRITER = "input_pipeline"

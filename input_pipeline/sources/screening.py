@@ -19,8 +19,9 @@ from input_pipeline.daemons import Daemons
 from input_pipeline.errors import FAULTS, DataError, StorageError, cause_of, printable
 from input_pipeline.records import Array
 from input_pipeline.sources.skip_list import Skip, SkipList
-from input_pipeline.sources.source import Source, name_record, shown
+from input_pipeline.sources.source import Source, name_record
 from input_pipeline.storage.files import Files, absolute
+from input_pipeline.storage.urls import shown
 
 _logger = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from input_pipeline.sources.source import READERS_VERSION, Place
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote, without_query
 
 _logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def named(pattern: str) -> Pick:
 
 def is_pattern(path: str) -> bool:
     """Whether `path` stands for several files, by braces or stars."""
-    looks_so = "*" in _without_query(path) or _BRACES.search(path)
+    looks_so = "*" in without_query(path) or _BRACES.search(path)
     return bool(looks_so) and (is_remote(path) or not os.path.exists(path))
 
 
@@ -77,7 +77,7 @@ def holds(place: Place, pick: Pick) -> bool:
             next(_walk(place.files, place.path, place.names, pick, glance=True), None) is not None
         )
     first = next(_expanded(place.path)) if is_pattern(place.path) else place.path
-    if pick({os.path.basename(_without_query(first)): False}):
+    if pick({os.path.basename(without_query(first)): False}):
         return True
     return is_pattern(first) and bool(pick(dict.fromkeys(_globbed(place.files, first), False)))
 
@@ -100,7 +100,7 @@ def find(place: Place, pick: Pick, what: str) -> list[ShardFile]:
         found = {place.path: files.require(place.path)}
     if not found:
         raise DataError(f"{place.path}: found no {what}. Check the path.")
-    names = [_without_query(path)[len(root) :].lstrip("/") for path in found]
+    names = [without_query(path)[len(root) :].lstrip("/") for path in found]
     parts = unless_chosen(place, split_names(names))
     if place.names is not None:
         _warn_of_gaps(place.path, names)
@@ -126,7 +126,7 @@ def root_of(place: Place) -> str:
     """Returns the dataset's folder: for a pattern, the part of it before any brace or star."""
     if place.names is not None:
         return place.path
-    path = _without_query(place.path)
+    path = without_query(place.path)
     return os.path.dirname(re.split(r"[{*]", path)[0] if is_pattern(place.path) else path)
 
 
@@ -266,10 +266,6 @@ def refuse_pointer(files: Files, entry: Entry) -> None:
     """Raises StorageError if a file that cannot be read is only Git LFS's note of the real one."""
     if entry.size < 1024 and files.read(entry.path).startswith(_LFS_POINTER):
         raise StorageError(f"{entry.path} is only a Git LFS pointer. Run: git lfs pull") from None
-
-
-def _without_query(path: str) -> str:
-    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def _expanded(pattern: str) -> Iterator[str]:

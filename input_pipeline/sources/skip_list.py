@@ -15,10 +15,11 @@ from input_pipeline import progress
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.formats import text
 from input_pipeline.sources.entry import Entry
-from input_pipeline.sources.source import Source, index_of, shown
+from input_pipeline.sources.source import Source, index_of
 from input_pipeline.storage import local
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
+from input_pipeline.storage.urls import shown
 
 VERSION = 1
 

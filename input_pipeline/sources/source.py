@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +15,12 @@ from input_pipeline.sources.index import Column, Index, Kind, build_index
 from input_pipeline.sources.splits import chosen
 from input_pipeline.storage.arrays import Arrays, digest
 from input_pipeline.storage.files import Files
-from input_pipeline.storage.objects import Entry, without_secrets
+from input_pipeline.storage.objects import Entry
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import shown
 
 READERS_VERSION = 1
 """Part of every cached index's key. Raise it when a reader would index the same files otherwise."""
-
-_URL = re.compile(r"https?://\S*[^\s\"'):,.]")
-
-
-def shown(text: str) -> str:
-    """Returns a path, an id or a message without the queries and passwords of the URLs in it."""
-    return _URL.sub(lambda url: without_secrets(url[0]), text)
 
 
 def name_record(known: Mapping[str, Any]) -> str:

@@ -17,8 +17,8 @@ from input_pipeline.sources.shard_files import ShardFile
 from input_pipeline.sources.source import Place, Source, View
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote, shown, without_query
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +103,9 @@ class Table(Source):
         own = self.shards[shard]
         if entry := own.entry or self.files.stat(own.path):
             return entry
-        shown = own.path.partition("?")[0]
-        raise StorageError(f"{shown} is missing. Was the dataset copied in full?")
+        raise StorageError(
+            f"{shown(without_query(own.path))} is missing. Was the dataset copied in full?"
+        )
 
     def scan_in(self, shard: int, columns: tuple[str, ...]) -> Iterator[Record]:
         """Yields `columns` for each row of a shard. Override it where that can be done faster."""

@@ -17,7 +17,8 @@ from input_pipeline.storage import local
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files, absolute
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import RefusedError, is_remote, is_web
+from input_pipeline.storage.remote import RefusedError
+from input_pipeline.storage.urls import is_remote, is_web, shown, without_query
 
 _logger = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ def complete(
             "%s: no sample counts are published for %d of its tars, so each is read once. To spare "
             "other machines that, then put %s in the dataset's folder, or name it in the source's "
             "shard_counts.",
-            *(place.path.partition("?")[0], len(rest), shared),
+            *(shown(without_query(place.path)), len(rest), shared),
         )
 
     entries = shard_files.described(place.files, rest)

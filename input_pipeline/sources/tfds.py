@@ -19,7 +19,7 @@ from input_pipeline.sources.source import Layout, Place
 from input_pipeline.sources.table import Shard, Table, shards_of
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote, is_web
+from input_pipeline.storage.urls import is_remote, is_web
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")

@@ -18,7 +18,7 @@ from input_pipeline.records import Array
 from input_pipeline.sources.index import Column
 from input_pipeline.storage.arrays import digest
 from input_pipeline.storage.files import Files, absolute
-from input_pipeline.storage.remote import is_remote
+from input_pipeline.storage.urls import is_remote
 
 _logger = logging.getLogger(__name__)
 

@@ -29,8 +29,8 @@ from input_pipeline.sources.table import shards_of
 from input_pipeline.storage.arrays import Arrays
 from input_pipeline.storage.files import Files
 from input_pipeline.storage.objects import Entry
-from input_pipeline.storage.remote import is_remote, is_web
 from input_pipeline.storage.stored import Stored
+from input_pipeline.storage.urls import is_remote, is_web, without_query
 
 KEY = "__key__"
 
@@ -211,7 +211,7 @@ def _object(data: bytes | memoryview) -> Mapping[str, Any]:
 
 
 def _is_gzip(path: str) -> bool:
-    return (path.partition("?")[0] if is_web(path) else path).lower().endswith("gz")
+    return without_query(path).lower().endswith("gz")
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from input_pipeline.errors import StorageError
 from input_pipeline.storage import credentials, objects
 from input_pipeline.storage.objects import RefusedError, RequestError
+from input_pipeline.storage.urls import without_secrets
 
 T = TypeVar("T")
 
@@ -222,4 +223,4 @@ def _refuse_after_fork() -> None:
 
 
 def _first_line(error: Exception) -> str:
-    return objects.without_secrets(str(error).partition("\n")[0])
+    return without_secrets(str(error).partition("\n")[0])

@@ -11,9 +11,9 @@ from input_pipeline.config.section import parse_size
 from input_pipeline.errors import DataError
 from input_pipeline.storage import arrays, local, remote
 from input_pipeline.storage.cache import DiskCache, Fill
-from input_pipeline.storage.objects import Entry, without_secrets
-from input_pipeline.storage.remote import is_remote, is_web
+from input_pipeline.storage.objects import Entry
 from input_pipeline.storage.stored import CachedFile, LocalFile, Stored
+from input_pipeline.storage.urls import is_remote, is_web, shown
 
 _STREAM_BUFFER_BYTES = 4 << 20
 _REMEMBERED_OBJECTS = 1 << 16
@@ -56,8 +56,7 @@ class Files:
         """Describes `path`, which must exist."""
         entry = self.stat(path)
         if entry is None:
-            shown = without_secrets(path) if is_web(path) else path
-            raise DataError(f"{shown}: no such file or folder. Check the path.")
+            raise DataError(f"{shown(path)}: no such file or folder. Check the path.")
         return entry
 
     def names(self, folder: str) -> dict[str, bool]:

@@ -3,11 +3,11 @@
 import dataclasses
 import email.message
 import http.client
-import re
 import threading
 import urllib.request
 
 from input_pipeline.errors import DataError, StorageError
+from input_pipeline.storage.urls import without_secrets
 
 IDLE_TIMEOUT_S = 60
 
@@ -67,11 +67,6 @@ class Counter:
 
 BYTES = Counter()
 REQUESTS = Counter()
-
-
-def without_secrets(text: str) -> str:
-    """Returns `text` with the queries and passwords cut from the URLs in it."""
-    return re.sub(r"\?[^\s]*=[^\s]*", "", re.sub(r"(https?://)[^/\s]*@", r"\1", text))
 
 
 def version_of(etag: str) -> str:

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 from input_pipeline.errors import StorageError
-from input_pipeline.storage import clients, credentials, hub, objects
+from input_pipeline.storage import clients, credentials, hub, objects, urls
 from input_pipeline.storage.objects import CannotListError, Entry, RefusedError, RequestError
+from input_pipeline.storage.urls import is_web, shown, without_query
 
 __all__ = [
     "CannotListError",
@@ -25,8 +26,6 @@ __all__ = [
     "bytes_fetched",
     "delete",
     "download",
-    "is_remote",
-    "is_web",
     "list_folder",
     "read",
     "requests_made",
@@ -38,21 +37,8 @@ T = TypeVar("T")
 
 RETRY_DELAYS_S: tuple[float, ...] = (0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)
 
-_BUCKETS = ("s3://", "gs://", "az://")
-_WEB = ("http://", "https://")
-_HUB = "hf://"
 _CHUNK_BYTES = 1 << 20
 _jitter = random.SystemRandom()  # Leaves the user's seeded global generator alone.
-
-
-def is_remote(path: str) -> bool:
-    """Returns whether `path` is a URL that this module reads."""
-    return path.startswith((*_BUCKETS, *_WEB, _HUB))
-
-
-def is_web(path: str) -> bool:
-    """Returns whether `path` is on a plain web server."""
-    return path.startswith(_WEB)
 
 
 def stat(url: str) -> Entry | None:
@@ -71,12 +57,12 @@ def list_folder(url: str, *, recursive: bool = False) -> list[Entry]:
     Raises:
         CannotListError: The URL is plain http or https.
     """
-    if url.startswith(_WEB):
+    if is_web(url):
         raise CannotListError(
-            f"{objects.without_secrets(url)}: a web server cannot list a folder. "
+            f"{shown(url)}: a web server cannot list a folder. "
             "Name the files, or the dataset's index file."
         )
-    list_once = hub.list_folder if url.startswith(_HUB) else _list_bucket
+    list_once = hub.list_folder if url.startswith(urls.HUB) else _list_bucket
     with _naming(url):
         return sorted(_retry(lambda: list_once(url, recursive)), key=lambda entry: entry.path)
 
@@ -130,11 +116,11 @@ def requests_made() -> int:
 
 
 def _stat(url: str) -> Entry | None:
-    if url.startswith(_HUB):
+    if url.startswith(urls.HUB):
         found = hub.find(url)
         return found.entry if found else None
     client, key = _client(url)
-    if url.startswith(_BUCKETS) and not key:
+    if url.startswith(urls.BUCKETS) and not key:
         client.call(lambda store: next(iter(store.list(chunk_size=1)), None))
         return None
 
@@ -142,7 +128,7 @@ def _stat(url: str) -> Entry | None:
         return store.get(key).meta  # The body is never read.
 
     # A signed URL is valid for GET alone.
-    signed = url.startswith(_WEB) and "?" in url
+    signed = is_web(url) and "?" in url
     meta = _unless_missing(lambda: client.call(get if signed else lambda store: store.head(key)))
     if meta is None and not client.bucket_exists:
         # A reply to HEAD has no body to say whether the key or the bucket is missing.
@@ -174,7 +160,7 @@ def _list_bucket(url: str, recursive: bool) -> list[Entry]:
 
 def _copy(url: str, file: BinaryIO, start: int, stop: int | None, version: str) -> None:
     with _naming(url):
-        if url.startswith(_HUB):
+        if url.startswith(urls.HUB):
             if (found := _retry(lambda: hub.find(url))) is None:
                 raise RequestError(404, "HTTP 404")
             _check_version(version, found.entry.version)
@@ -244,15 +230,15 @@ class _Transfer:
 
 
 def _client(url: str, token: str = "") -> tuple[clients.Client, str]:
-    if url.startswith(_BUCKETS):
+    if url.startswith(urls.BUCKETS):
         return clients.for_bucket(url)
-    if url.startswith(_WEB):
+    if is_web(url):
         return clients.for_web(url, token)
     raise StorageError("not an s3://, gs://, az://, hf://, http:// or https:// URL.")
 
 
 def _writable(url: str) -> tuple[clients.Client, str]:
-    if not url.startswith(_BUCKETS):
+    if not url.startswith(urls.BUCKETS):
         raise StorageError("cannot be written. Use an s3://, gs:// or az:// URL.")
     return clients.for_bucket(url)
 
@@ -309,5 +295,4 @@ def _naming(url: str) -> Iterator[None]:
         else:
             problem = f"the server refused the request ({error}). Check the URL and credentials."
             kind = RefusedError
-        shown = url.partition("?")[0] if url.startswith(_WEB) else url
-        raise kind(f"{objects.without_secrets(shown)}: {problem}") from None
+        raise kind(f"{shown(without_query(url))}: {problem}") from None

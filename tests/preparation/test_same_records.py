@@ -100,6 +100,13 @@ def test_audio_past_full_scale_is_not_clipped(tmp_path):
     assert (record["id"], record["text"], record["waveform"].tolist()) == ("x", "a", loud.tolist())
 
 
+def test_an_own_source_gets_its_case(tmp_path):
+    records = [{"waveform": np.zeros(300, np.float32), "text": "LOUD Words"}]
+    prepare(ip.SourceConfig(source=records, case="lower"), tmp_path, "mds", "speech_text")
+    (record,) = ip.sources.read_audio(tmp_path, sample_rate=16_000)
+    assert record["text"] == "loud words"
+
+
 def test_speech_text_features(speech, tmp_path):
     settings = {"audio": "log_mel", "features": "kaldi"}
     prepare(speech, tmp_path, "array_record", "speech_text", **settings)

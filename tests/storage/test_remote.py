@@ -10,6 +10,7 @@ import pytest
 
 from input_pipeline.errors import DataError, StorageError
 from input_pipeline.storage import objects, remote
+from input_pipeline.storage.urls import is_remote
 
 MB = 1 << 20
 DATA = random.Random(0).randbytes(3 * MB)
@@ -22,8 +23,8 @@ def url(server):
 
 
 def test_only_known_schemes_are_remote():
-    assert all(remote.is_remote(f"{s}://a/b") for s in ("s3", "gs", "az", "hf", "http", "https"))
-    assert not any(map(remote.is_remote, ["data/s3://a", "/s3", "file:///a", ""]))
+    assert all(is_remote(f"{s}://a/b") for s in ("s3", "gs", "az", "hf", "http", "https"))
+    assert not any(map(is_remote, ["data/s3://a", "/s3", "file:///a", ""]))
 
 
 @pytest.mark.parametrize("key", ["a/b.bin", "a b/%20#é[*]+?x=1.bin"])
