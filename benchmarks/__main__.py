@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import io
-import json
 import os
 import pathlib
 import tempfile
@@ -51,9 +50,10 @@ REPORTS = {
 
 
 def _run(name, arguments):
-    """Returns a workload's results, or a report's Markdown."""
+    """Returns a benchmark's Markdown table."""
     if name in WORKLOADS:
-        return harness.compare(WORKLOADS[name], arguments.folder, arguments.rounds, arguments.only)
+        chosen = arguments.folder, arguments.rounds, arguments.only
+        return publish.table(name, harness.compare(WORKLOADS[name], *chosen))
     with contextlib.redirect_stdout(io.StringIO()) as output:
         REPORTS[name](arguments.folder)
     return output.getvalue()
@@ -70,29 +70,22 @@ def main():
         "--folder",
         type=pathlib.Path,
         default=pathlib.Path(tempfile.gettempdir(), "input_pipeline_benchmarks"),
-        help="where the synthetic data and the latest results are kept between runs",
+        help="where the synthetic data is kept between runs",
     )
-    parser.add_argument(
-        "--publish", action="store_true", help="then writes the latest results into the docs"
-    )
+    parser.add_argument("--publish", action="store_true", help="writes each result into the docs")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"unknown benchmark: {', '.join(unknown)}")
+    if arguments.publish and arguments.only:
+        parser.error("a published table has all its contenders: leave --only out")
     os.environ["INPUT_PIPELINE_CACHE"] = str(arguments.folder / "cache")
-    kept = arguments.folder / "results"
-    kept.mkdir(parents=True, exist_ok=True)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
 
     for name in arguments.names or names:
-        result = _run(name, arguments)
-        table = publish.table({name: result}) if name in WORKLOADS else result
+        table = _run(name, arguments)
         print(f"\n### {name}\n\n{table}", flush=True)
-        if not arguments.only:
-            (kept / name).write_text(json.dumps(result))
-    if arguments.publish:
-        if missing := [name for name in names if not (kept / name).exists()]:
-            parser.error(f"run these too before publishing: {' '.join(missing)}")
-        latest = {name: json.loads((kept / name).read_text()) for name in names}
-        publish.write({n: latest[n] for n in WORKLOADS}, {n: latest[n] for n in REPORTS})
+        if arguments.publish:
+            (publish.write_workload if name in WORKLOADS else publish.write_report)(name, table)
 
 
 if __name__ == "__main__":

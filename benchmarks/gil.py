@@ -22,7 +22,8 @@ def _samples(scratch, *flags):
     subprocess.run(command, capture_output=True, check=False)  # It may fail once its work is done.
     lines = pathlib.Path(scratch, "stacks").read_text().splitlines()
     timed = [line for line in lines if any(frame in line for frame in _TIMED)]
-    return sum(int(line.rpartition(" ")[2]) for line in timed)
+    # py-spy takes a thread for running as it wakes or falls asleep.
+    return sum(int(line.rpartition(" ")[2]) for line in timed if "wait (threading" not in line)
 
 
 def report(workloads, root):

@@ -39,7 +39,7 @@ def ours(folder, count):
 
 def report_speed(root):
     """Prints how fast lengths become a plan that answers any step."""
-    print(publish.table({"planning": harness.compare(_WORKLOAD, root, rounds=3)}), end="")
+    print(publish.table("planning", harness.compare(_WORKLOAD, root, rounds=3)), end="")
 
 
 def report_padding(root):
