@@ -135,3 +135,16 @@ class _Rows:
             return next(reader)
         except csv.Error:
             return None
+
+
+def unquoted(fields: list[str]) -> list[str]:
+    """Undoes what a CSV writer has unmistakably done to an id and its texts.
+
+    Corpora's transcripts are not CSV: many texts open with a quote, hold an odd number of them, or
+    are one quotation.
+    """
+    matches = [re.fullmatch(r'"((?:[^"]++|"")*+)"', field) for field in fields]
+    return [
+        match[1].replace('""', '"') if match and (matches[0] or '""' in match[1]) else field
+        for match, field in zip(matches, fields, strict=True)
+    ]

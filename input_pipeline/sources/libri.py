@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 from input_pipeline.errors import DataError
-from input_pipeline.formats import text
+from input_pipeline.formats import delimited, text
 from input_pipeline.sources import columns, corpus_splits
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
@@ -87,6 +87,7 @@ def _lines(corpus: _Corpus, place: Place, path: str) -> Iterator[tuple[str, str]
                     f"{path}:{number}: expected {form}, found {line[:60]!r}. Mend the line. "
                     "Was the file written in full?"
                 )
+            fields = delimited.unquoted(fields)
             yield fields[0].strip(), fields[-1]
 
 

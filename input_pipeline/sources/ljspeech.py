@@ -1,18 +1,16 @@
 """LJSpeech: `metadata.csv` with `id|text|normalised text` lines, and `wavs/<id>.wav`."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from input_pipeline.errors import DataError
-from input_pipeline.formats import text
+from input_pipeline.formats import delimited, text
 from input_pipeline.sources import manifest
 from input_pipeline.sources.listing import Listing, Row
 from input_pipeline.sources.source import Layout, Place
 from input_pipeline.storage.urls import is_web
 
 _METADATA = "metadata.csv"
-_QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')
 
 
 def _fields(line: str) -> list[str]:
@@ -21,12 +19,7 @@ def _fields(line: str) -> list[str]:
     fields += [""] * (len(fields) == 1 and "|" in line)
     if len(fields) > 2 and all(field.startswith(" ") for field in fields[1:]):
         fields = [field.removeprefix(" ") for field in fields]
-    # This is not CSV: many texts open with a quote, hold an odd number, or are one quotation.
-    matches = [_QUOTED.fullmatch(field) for field in fields]
-    return [
-        match[1].replace('""', '"') if match and (matches[0] or '""' in match[1]) else field
-        for match, field in zip(matches, fields, strict=True)
-    ]
+    return delimited.unquoted(fields)
 
 
 def _metadata(place: Place) -> str:

@@ -47,7 +47,7 @@ def read_list(files: Files, entry: Entry) -> dict[str, Count]:
     path, listed = entry.path, shard_files.read_json(files, entry)
     try:
         if "shards" in listed and "version" in listed:
-            if listed["version"] != FORMAT_VERSION:
+            if _whole(listed["version"]) != FORMAT_VERSION:
                 raise DataError(
                     printable(f"{path} has version {listed['version']}, but only {FORMAT_VERSION}")
                     + " can be read. Upgrade input_pipeline, or delete the file."

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import numpy as np
@@ -61,6 +62,15 @@ def test_libritts_gives_normalised_texts_and_leaves_out_junk_and_ids_without_aud
         write(chapter / f"19_198_{i}.normalized.txt", "other")
     assert column(opened(tmp_path), "text") == TEXTS
     assert set(column(opened(tmp_path), "spk")) == {"19"}
+
+
+def test_libritts_that_a_spreadsheet_saved_gives_the_same_texts(tmp_path):
+    texts, chapter = ['He said "no".', '"All of it."'], tmp_path / "19" / "198"
+    for i in range(len(texts)):
+        write(chapter / f"19_198_{i}.wav")
+    with open(chapter / "19_198.trans.tsv", "w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows([f"19_198_{i}", t, t] for i, t in enumerate(texts))
+    assert column(opened(tmp_path), "text") == texts
 
 
 def test_common_voice_keeps_quotes_and_knows_its_durations(tmp_path):
