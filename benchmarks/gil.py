@@ -1,29 +1,47 @@
-"""How much of the loader's work holds the GIL, which bounds the threads that it can use."""
+"""How much of the loader's work holds the GIL, which bounds the threads that it can use.
 
+One thread does all the work, so that none waits for another and py-spy has a core to itself.
+"""
+
+import itertools
 import pathlib
 import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 
 from benchmarks import harness
 
-_RUN = "import pickle, sys; run, arguments = pickle.load(open(sys.argv[1], 'rb')); run(*arguments)"
-_TIMED = ("_load_steps (", "_convert_steps (", ";rate (")
-"""The frames below which the workers, the transfer and the consumer of a timed run are."""
+_SAMPLES_A_SECOND = 200
+_MOST_SECONDS = 15
 
 
-def _samples(scratch, *flags):
-    """Counts py-spy's samples of running threads during the timed part of a run."""
+def _timed(amounts):
+    started = time.perf_counter()
+    for _ in itertools.takewhile(lambda _: time.perf_counter() < started + _MOST_SECONDS, amounts):
+        pass
+    return time.perf_counter() - started
+
+
+def _run(scratch):
+    """Runs a contender with no threads, and leaves the seconds that its timed part took."""
+    from input_pipeline.config import common
+
+    common.usable_cores, harness.rate = lambda: 0, _timed
+    run, arguments = pickle.loads((scratch / "call").read_bytes())
+    (scratch / "seconds").write_text(str(run(*arguments)))
+
+
+def _share(scratch):
     spy = shutil.which("py-spy", path=pathlib.Path(sys.executable).parent) or "py-spy"
-    command = [spy, "record", "--format=raw", "--rate=200", f"--output={scratch}/stacks", *flags]
-    command += ["--", sys.executable, "-c", _RUN, f"{scratch}/call"]
+    command = [spy, "record", "--gil", "--format=raw", f"--rate={_SAMPLES_A_SECOND}"]
+    command += [f"--output={scratch}/stacks", "--", sys.executable, "-m", __name__, scratch]
     subprocess.run(command, capture_output=True, check=False)  # It may fail once its work is done.
-    lines = pathlib.Path(scratch, "stacks").read_text().splitlines()
-    timed = [line for line in lines if any(frame in line for frame in _TIMED)]
-    # py-spy takes a thread for running as it wakes or falls asleep.
-    return sum(int(line.rpartition(" ")[2]) for line in timed if "wait (threading" not in line)
+    lines = (scratch / "stacks").read_text().splitlines()
+    held = sum(int(line.rpartition(" ")[2]) for line in lines if ";_timed (" in line)
+    return held / _SAMPLES_A_SECOND / float((scratch / "seconds").read_text())
 
 
 def report(workloads, root):
@@ -34,6 +52,10 @@ def report(workloads, root):
             with tempfile.TemporaryDirectory() as scratch:
                 arguments = harness.prepared(workload, root), *contender.settings[0]
                 pathlib.Path(scratch, "call").write_bytes(pickle.dumps((contender.run, arguments)))
-                share = _samples(scratch, "--gil") / _samples(scratch)
+                share = _share(pathlib.Path(scratch))
             label = name + contender.name.removeprefix("input_pipeline")
             print(f"| {label} | {share:.1%} | {1 / share:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    _run(pathlib.Path(sys.argv[1]))
