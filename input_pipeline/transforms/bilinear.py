@@ -19,11 +19,12 @@ def bilinear(image: Array, height: int, width: int, box: Box, *, confined: bool)
     With `confined`, pixels wholly outside `box` play no part, as if they were cropped first.
     """
     left, top, right, bottom = map(float, box)
-    rows = _taps(top, bottom, image.shape[0], height, confined)
-    columns = _taps(left, right, image.shape[1], width, confined)
     result = np.empty((height, width, *image.shape[2:]), np.uint8)
-    lines = np.ascontiguousarray(image).reshape(len(image), -1)
-    _filter(lines, *rows, *columns, result.reshape(height, -1))
+    lines, channels = (
+        np.ascontiguousarray(image).reshape(len(image), -1),
+        math.prod(image.shape[2:]),
+    )
+    _filter(lines, channels, (left, top, right, bottom), confined, result.reshape(height, -1))
     return result
 
 
@@ -86,15 +87,14 @@ def _blend_columns(line: Array, starts: Array, weights: Array, channels: int, ou
 
 
 @kernel
-def _filter(
-    image: Array, tops: Array, down: Array, lefts: Array, across: Array, out: Array
-) -> None:
+def _filter(image: Array, channels: int, box: Box, confined: bool, out: Array) -> None:
     """Resizes [H, W * C] into `out`, a row at a time.
 
     Rows are blended first: that pass is the cheaper, and leaves fewer rows for the other.
     """
-    width = out.shape[1]
-    channels = width // len(lefts)
+    (left, top, right, bottom), width = box, out.shape[1]
+    tops, down = _taps(top, bottom, len(image), len(out), confined)
+    lefts, across = _taps(left, right, image.shape[1] // channels, width // channels, confined)
     start, stop = lefts[0] * channels, (lefts[-1] + across.shape[1]) * channels
     line, starts = np.zeros(stop - start + _LANES, np.float32), lefts * channels - start
     blended = np.empty(width + _LANES, np.float32)

@@ -8,8 +8,20 @@ import numpy as np
 
 from input_pipeline import activity
 from input_pipeline.errors import ConfigError
+from input_pipeline.kernels import brief_kernel
 from input_pipeline.records import Array, Record
 from input_pipeline.transforms.tokenizers import user_tokenizer
+
+_INT32 = np.dtype(np.int32)
+
+
+@brief_kernel
+def _spell(data: bytes, offset: int, around: Array, first: int, ids: Array) -> None:
+    """Writes the ids of `data` between the `first` ids `around` it and the rest."""
+    for i in range(len(around)):
+        ids[i if i < first else i + len(data)] = around[i]
+    for i in range(len(data)):
+        ids[first + i] = data[i] + offset
 
 
 class TokenizeText(grain.transforms.Map):
@@ -38,7 +50,8 @@ class TokenizeText(grain.transforms.Map):
             tokenizer: Yours, whose ids are then the whole result.
         """
         self._key, self._out_key, self._offset = key, out_key, byte_offset
-        self._prefix, self._suffix, self._max_tokens = list(prefix), list(suffix), max_tokens
+        self._suffix, self._max_tokens = list(suffix), max_tokens
+        self._around, self._first = np.array([*prefix, *suffix], _INT32), len(prefix)
         self._tokenizer = user_tokenizer(tokenizer)
         if 0 < max_tokens <= len(prefix) + len(suffix):
             raise ConfigError(f"max_tokens={max_tokens} leaves no room for text. Raise it.")
@@ -50,17 +63,12 @@ class TokenizeText(grain.transforms.Map):
         """Returns the ids of one text."""
         if self._tokenizer:
             return self._cut_ids(self._tokenizer(text))
-        data, first = text.encode(errors="replace"), len(self._prefix)
-        room = self._max_tokens - first - len(self._suffix)
+        data, room = text.encode(errors="replace"), self._max_tokens - len(self._around)
         if self._max_tokens and len(data) > room:
             activity.count("cut_texts")
             data = data[:room].decode(errors="ignore").encode()
-        if not (first or self._suffix):
-            ids = np.frombuffer(data, np.uint8).astype(np.int32)
-            return ids + np.int32(self._offset) if self._offset else ids
-        ids = np.empty(first + len(data) + len(self._suffix), np.int32)
-        np.add(np.frombuffer(data, np.uint8), np.int32(self._offset), ids[first:][: len(data)])
-        ids[:first], ids[first + len(data) :] = self._prefix, self._suffix
+        ids = np.empty(len(data) + len(self._around), _INT32)
+        _spell(data, self._offset, self._around, self._first, ids)
         return ids
 
     def _cut_ids(self, ids: Array) -> Array:
