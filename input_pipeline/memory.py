@@ -87,12 +87,13 @@ def _private(size: int) -> Array:
 
 
 _allocate: Callable[[int], Array] = _private
+_max_idle_bytes = math.inf
 
 
-def allocate_with(allocate: Callable[[int], Array]) -> None:
+def allocate_with(allocate: Callable[[int], Array], max_idle_bytes: int) -> None:
     """Has the pool get its aligned bytes from `allocate`. Call it before the pool is used."""
-    global _allocate
-    _allocate = allocate
+    global _allocate, _max_idle_bytes
+    _allocate, _max_idle_bytes = allocate, max_idle_bytes
 
 
 @functools.cache
@@ -119,4 +120,6 @@ def _take_idle(size: int) -> Array | None:
         fits = [i for i, block in enumerate(_idle) if size <= block.size <= 3 * size]
         block = _idle.pop(min(fits, key=lambda i: _idle[i].size)) if fits else None
         del _idle[:-_MAX_IDLE_BLOCKS]
+        while len(_idle) > 1 and sum(map(len, _idle)) > _max_idle_bytes:
+            del _idle[0]
         return block

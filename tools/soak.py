@@ -5,8 +5,8 @@
 All ten runs go at once. Linux only. It exits with 1 if one of them grew.
 """
 
-import concurrent.futures
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -34,6 +34,7 @@ def holdings():
 
 def soak(recipe, processes, seconds):
     """Returns the batches streamed, and the median holdings in the second and the last fifth."""
+    os.setsid()  # Linux divides the cores among such groups, and each worker process leads one.
     config = ip.load_config(recipe)
     config.loader.threads, config.loader.processes = 2, processes
     fifths = [[] for _ in range(5)]
@@ -55,12 +56,12 @@ def main():
     seconds, grew = 60 * float(sys.argv[1] if sys.argv[1:] else 10), False
     runs = [(recipe, processes) for recipe in RECIPES for processes in (0, 2)]
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(len(runs), context) as pool:
-        futures = [pool.submit(soak, *run, seconds) for run in runs]
+    with context.Pool(len(runs), maxtasksperchild=1) as pool:
+        futures = [pool.apply_async(soak, (*run, seconds)) for run in runs]
         print("| Recipe | Workers | Batches | Private MB | Descriptors | Shared MB |")
         print("|---|---|--:|--:|--:|--:|")
         for (recipe, processes), future in zip(runs, futures, strict=True):
-            count, early, late = future.result()
+            count, early, late = future.get()
             rows = list(zip(early, late, SLACK, strict=True))
             cells = " | ".join(f"{before:.0f} to {after:.0f}" for before, after, _ in rows)
             print(f"| {recipe} | {'processes' if processes else 'threads'} | {count:,} | {cells} |")

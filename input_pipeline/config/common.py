@@ -15,7 +15,8 @@ from input_pipeline.errors import ConfigError
 SAMPLES = str(pathlib.Path(__file__).parents[1] / "samples")
 """The folder of the bundled samples, all of which are synthetic."""
 
-_MAX_DEFAULT_THREADS = 16
+USEFUL_THREADS = 8
+"""About an eighth of the work on audio and images holds the GIL, so more threads gain little."""
 
 
 def usable_cores() -> int:
@@ -163,7 +164,7 @@ class LoaderConfig(Section):
     """How batches are loaded. None of this changes what they hold."""
 
     threads: int = dataclasses.field(
-        default_factory=lambda: min(usable_cores(), _MAX_DEFAULT_THREADS),
+        default_factory=lambda: min(usable_cores(), USEFUL_THREADS),
         metadata={"range": (0, 1024)},
     )
     processes: int = within(0, 0, 1024)

@@ -18,6 +18,8 @@ from input_pipeline import memory
 from input_pipeline.delivery.channel import Channel, new_memory
 from input_pipeline.records import Array
 
+_MAX_IDLE_BYTES = 384 << 20  # Or each worker would keep all that it had when furthest ahead.
+
 
 class Parcel(NamedTuple):
     """A pickled value. The descriptors of its `new` blocks follow it."""
@@ -38,7 +40,7 @@ class Sender:
         self._descriptors: dict[int, int] = {}
         self._gone: collections.deque[int] = collections.deque()
         self._lent: dict[int, Array] = {}
-        memory.allocate_with(self._allocate)
+        memory.allocate_with(self._allocate, _MAX_IDLE_BYTES)
 
     def pack(self, value: Any) -> Parcel:
         """Pickles a value but for its large arrays, which are copied only if not yet shared."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from input_pipeline.assembly import Assembly
 from input_pipeline.batching.records import stage_name
-from input_pipeline.config.common import usable_cores
+from input_pipeline.config.common import USEFUL_THREADS, usable_cores
 from input_pipeline.config.image_text import ImageDtype, ImageTextConfig
 from input_pipeline.config.speech import SpeechConfig
 from input_pipeline.diagnose.findings import Kind
@@ -52,6 +52,8 @@ def _remedy(stage: str, assembly: Assembly) -> str:
     name, count = (
         ("processes", loader.processes) if loader.processes else ("threads", loader.threads)
     )
+    if name == "threads" and USEFUL_THREADS <= count < usable_cores() and stage != "read":
+        return f"More threads would wait for the GIL. Set config.loader.processes={usable_cores()}."
     if count < usable_cores() or stage == "read":  # Threads that wait for a disk need no core.
         return f"If training waits for data, raise config.loader.{name} from {count}."
     return f"config.loader.{name} already uses every core, so only more cores would speed it up."

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -113,6 +114,23 @@ def test_shared_memory_is_reused_but_never_while_a_batch_is_kept(store):
     assert most < 40
     for (step, name), array in kept.items():
         np.testing.assert_array_equal(array, dataset[step][name])
+
+
+def test_a_pool_with_a_limit_gives_up_the_blocks_of_a_burst(monkeypatch):
+    blocks = []
+
+    def allocate(size):
+        blocks.append(weakref.ref(block := np.empty(size, np.uint8)))
+        return block
+
+    memory.release_idle()
+    monkeypatch.setattr(memory, "_allocate", allocate)
+    monkeypatch.setattr(memory, "_max_idle_bytes", 3 << 20)
+    burst = [memory.empty((1 << 20,), np.uint8) for _ in range(8)]
+    del burst
+    memory.empty((1 << 20,), np.uint8)
+    assert (len(blocks), sum(block() is not None for block in blocks)) == (8, 3)
+    memory.release_idle()
 
 
 def test_a_crash_names_its_record_and_an_exception_keeps_its_traceback(store, tmp_path):
