@@ -15,6 +15,7 @@ import soundfile
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats import audio, tar, tensor_file, text, tfds_features
+from input_pipeline.formats.norm_stats import NormStats
 from input_pipeline.sources import tar_counts
 from input_pipeline.sources.skip_list import SkipList
 from input_pipeline.storage.files import Files
@@ -137,6 +138,20 @@ def test_infinite_counts(tmp_path):
     path, files = write(tmp_path / "sizes.json", '{"a.tar": 1e999}'), Files()
     with pytest.raises(DataError, match="does not give the tars' counts"):
         tar_counts.read_list(files, files.require(str(path)))
+
+
+def test_a_dtype_of_many_digits():
+    tensor = {"tensor": {"shape": {}, "dtype": "9" * 5000}}
+    features = tfds_features.parse({"featuresDict": {"features": {"a": tensor}}}, "a")
+    example = b"\n\x0c\n\n\n\x01a\x12\x05\x1a\x03\n\x01\x07"  # The int64 list [7] under "a".
+    with pytest.raises(DataError, match="is unknown"):
+        tfds_features.values(example, features, ["a"], "record")
+
+
+def test_a_statistic_too_large_for_a_float():
+    content = json.dumps({"norm_stats": {"actions": {"mean": [10**400]}}})
+    with pytest.raises(DataError, match="must be a list of 1 numbers"):
+        NormStats(io.BytesIO(content.encode()), "file").actions(["mean"], 1)
 
 
 SHARD = {"name": "a", "split": "train", "records": 1, "bytes": 1}

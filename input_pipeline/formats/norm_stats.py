@@ -64,7 +64,7 @@ class NormStats:
     def _values(self, field: str, name: str, size: int) -> Array:
         try:
             values = np.array(self._content["norm_stats"][field][name], np.float64)
-        except (KeyError, TypeError, ValueError, IndexError):
+        except (KeyError, TypeError, ValueError, IndexError, OverflowError):
             values = np.zeros(0)
         if values.ndim == 1 and "version" not in self._content:
             values = values[:size]  # openpi pads its statistics to the width of the model.

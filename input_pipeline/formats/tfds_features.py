@@ -154,4 +154,6 @@ def _unpacked(feature: Feature, data: bytes, shape: Sequence[int]) -> Array:
 
 
 def _dtype(feature: Feature) -> np.dtype[Any]:
+    if not str(feature.dtype).isidentifier():  # NumPy would parse it as a record's layout.
+        raise ValueError(f"its dtype, {feature.dtype!r:.40}, is unknown")
     return np.dtype(ml_dtypes.bfloat16 if feature.dtype == "bfloat16" else feature.dtype)
