@@ -97,8 +97,12 @@ def only_reading(folder, epochs=20):
     """The limit: reading each file into reused memory, and copying it to a batch's row."""
     paths = [row["emb_path"] for row in _rows(folder)]
 
+    def aligned(size):  # AMD's Zen 3 copies 3 times slower to NumPy's 16 bytes into a page.
+        block = np.ones(size + 4096, np.uint8)
+        return block[-block.ctypes.data % 4096 :][:size]
+
     def read(share):
-        buffer, batch = np.ones(1 << 20, np.uint8), np.ones((BATCH, 1 << 19), np.uint8)
+        buffer, batch = aligned(1 << 20), aligned(BATCH << 19).reshape(BATCH, -1)
         for i, path in enumerate(share):
             descriptor = os.open(path, os.O_RDONLY)
             size = os.readv(descriptor, [buffer])
