@@ -1,43 +1,84 @@
-"""Weighted sums of short vectors, for use inside kernels. The compiler does not find these itself.
+"""Short vectors of float32 for use inside kernels, where the compiler does not find them itself.
 
-Each lane is rounded as a plain loop would round it, so all processors give the same values.
+They have `+`, `-` and `*`, with another or with a float32 on the right. Each lane is rounded as a
+plain loop would round it, so all processors give the same values. A `width` must be a constant.
 """
 
+import operator
 from typing import Any
 
 import numba
-import numba.extending
 from llvmlite import ir
-from numba.core import cgutils
+from numba import extending
 
 
-def weighted_sum(lanes: int) -> Any:
-    """Returns `f(values, step, weights, count, out)`, which takes addresses of float32.
+class _Lanes(numba.types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"lanes{width}")
 
-    It stores at `out` the sum over k < count of `weights[k]` times the `lanes` values that lie
-    `k * step` bytes after `values`.
-    """
-    vector = ir.VectorType(ir.FloatType(), lanes)
-    first_lane = ir.VectorType(ir.IntType(32), lanes)(None)
+
+@extending.register_model(_Lanes)
+class _Model(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.width))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, kind: _Lanes) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    vector = context.get_value_type(kind)
+    return builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
+
+
+def _holds_floats(array: Any) -> bool:
+    return bool(array.dtype == numba.float32 and array.layout == "C")
+
+
+@extending.intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def zeros(context: Any, width: Any) -> Any:
+    """Returns `width` zeros."""
+    kind = _Lanes(width.literal_value)
+    return kind(width), lambda context, *_: context.get_value_type(kind)(None)
+
+
+@extending.intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def load(context: Any, array: Any, index: Any, width: Any) -> Any:
+    """Returns the `width` values from the flat `index` on."""
+    if not _holds_floats(array):
+        return None
+    kind = _Lanes(width.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, arguments, kind), align=4)
+
+    return kind(array, numba.int64, width), generate
+
+
+@extending.intrinsic  # type: ignore[untyped-decorator]
+def store(context: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Writes `lanes` from the flat `index` on."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        values, step, weights, count, out = arguments
+        builder.store(arguments[2], _pointer(context, builder, signature, arguments, lanes), 4)
 
-        def load(kind: Any, address: Any, offset: Any) -> Any:
-            pointer = builder.inttoptr(builder.add(address, offset), kind.as_pointer())
-            return builder.load(pointer, align=4)
+    return (numba.void(array, numba.int64, lanes), generate) if _holds_floats(array) else None
 
-        total = cgutils.alloca_once(builder, vector)
-        builder.store(vector(None), total)
-        with cgutils.for_range(builder, count) as loop:
-            weight = load(vector.element, weights, builder.mul(loop.index, count.type(4)))
-            spread = builder.insert_element(vector(None), weight, count.type(0))
-            spread = builder.shuffle_vector(spread, spread, first_lane)
-            term = builder.fmul(spread, load(vector, values, builder.mul(loop.index, step)))
-            builder.store(builder.fadd(builder.load(total), term), total)
-        builder.store(builder.load(total), builder.inttoptr(out, vector.as_pointer()), align=4)
 
-    def typed(context: Any, values: Any, step: Any, weights: Any, count: Any, out: Any) -> Any:
-        return numba.types.void(*5 * [numba.types.int64]), generate
+def _define(operation: Any, instruction: str) -> None:
+    def typed(context: Any) -> Any:
+        return lambda a, b: a if isinstance(a, _Lanes) and b in (a, numba.float32) else None
 
-    return numba.extending.intrinsic(typed)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b = arguments
+        if b.type != a.type:
+            b = builder.insert_element(a.type(None), b, ir.IntType(32)(0))
+            b = builder.shuffle_vector(b, b, ir.VectorType(ir.IntType(32), a.type.count)(None))
+        return getattr(builder, instruction)(a, b)
+
+    extending.type_callable(operation)(typed)
+    extending.lower_builtin(operation, _Lanes, numba.types.Any)(generate)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")

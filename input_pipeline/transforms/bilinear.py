@@ -6,11 +6,10 @@ import numpy as np
 
 from input_pipeline.formats.images import Box
 from input_pipeline.kernels import kernel
-from input_pipeline.lanes import weighted_sum
+from input_pipeline.lanes import load, store, zeros
 from input_pipeline.records import Array
 
 _LANES = 4
-_weighted_sum = weighted_sum(_LANES)
 
 
 def bilinear(image: Array, height: int, width: int, box: Box, *, confined: bool) -> Array:
@@ -77,13 +76,13 @@ def _blend_columns(line: Array, starts: Array, weights: Array, channels: int, ou
 
     It takes `_LANES` channels at once, so both arrays need room for that many more values.
     """
-    source, target = np.int64(line.ctypes.data), np.int64(out.ctypes.data)
-    first, taps, step = np.int64(weights.ctypes.data), weights.shape[1], 4 * channels
     # From the last channels down, so that what spills into the next pixel is overwritten.
-    for offset in range((channels - 1) // _LANES * 4 * _LANES, -1, -4 * _LANES):
+    for offset in range((channels - 1) // _LANES * _LANES, -1, -_LANES):
         for x in range(len(starts)):
-            at = source + 4 * starts[x] + offset
-            _weighted_sum(at, step, first + 4 * taps * x, taps, target + step * x + offset)
+            total, first = zeros(_LANES), starts[x] + offset
+            for k in range(weights.shape[1]):
+                total = total + load(line, first + k * channels, _LANES) * weights[x, k]
+            store(out, channels * x + offset, total)
 
 
 @kernel

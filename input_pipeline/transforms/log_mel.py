@@ -6,19 +6,16 @@ from typing import Literal, TypeVar
 
 import grain
 import numpy as np
-import scipy.fft
 
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.kernels import kernel
-from input_pipeline.lanes import weighted_sum
+from input_pipeline.lanes import load, store, zeros
 from input_pipeline.records import Array, Record
+from input_pipeline.transforms import fourier
+from input_pipeline.transforms.fourier import LANES
 
 _Count = TypeVar("_Count", int, Array)
-
-# Frames are transformed this many values at a time, so that they stay in the processor's cache.
-_CHUNK_VALUES = 2**17
-_LANES = 16
-_weighted_sum = weighted_sum(_LANES)
+_Filters = tuple[Array, Array, Array]  # Where each one's weights lie, its first frequency, those.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,22 +135,15 @@ class LogMelUnlessStored(LogMel):
 
 
 def _log_mel(waveform: Array, preset: Preset) -> Array:
-    window, filters = _tables(preset)
+    window, transform, filters = _tables(preset)
     mel = np.empty((preset.num_frames(len(waveform)), preset.num_bins), np.float32)
     if len(mel) == 0:
         return mel
     if len(waveform) == 0:
         waveform = np.zeros(1, np.float32)
     lead = (preset.window_size - preset.hop * preset.kaldi_frames) // 2
-    step = _CHUNK_VALUES // preset.fft_size
-    buffer = np.empty((min(step, len(mel)), preset.fft_size), np.float32)
-    for first in range(0, len(mel), step):
-        rows = mel[first : first + step]
-        frames = buffer[: len(rows)]
-        start = first * preset.hop - lead
-        _cut_frames(waveform, start, preset.hop, window, preset.kaldi_frames, frames)
-        spectra = scipy.fft.rfft(frames, workers=1).view(np.float32)
-        _apply_filters(spectra, *filters, preset.magnitude, preset.floor, rows)
+    framing = -lead, preset.hop, window, preset.kaldi_frames
+    _fill(waveform, framing, transform, filters, preset.magnitude, preset.floor, mel)
     np.log(mel, out=mel)
     if preset.whisper_range:
         mel *= 0.25 / np.float32(np.log(10))
@@ -163,15 +153,14 @@ def _log_mel(waveform: Array, preset: Preset) -> Array:
 
 
 @functools.cache
-def _tables(preset: Preset) -> tuple[Array, tuple[Array, Array, Array]]:
-    """The window, and the filters: where each one's weights lie, its first frequency, and those."""
+def _tables(preset: Preset) -> tuple[Array, fourier.Tables, _Filters]:
     size = preset.window_size
     window = np.hanning(size) ** 0.85 if preset.kaldi_frames else np.hanning(size + 1)[:-1]
     filters = _filters(preset)
     rows, columns = np.nonzero(filters)
     bounds = np.searchsorted(rows, np.arange(preset.num_bins + 1))
     firsts, weights = (filters > 0).argmax(axis=1), filters[rows, columns].astype(np.float32)
-    return window.astype(np.float32), (bounds, firsts, weights)
+    return window.astype(np.float32), fourier.tables(preset.fft_size), (bounds, firsts, weights)
 
 
 def _filters(preset: Preset) -> Array:
@@ -197,77 +186,76 @@ def _filters(preset: Preset) -> Array:
 
 
 @kernel
-def _cut_frames(
-    waveform: Array, start: int, hop: int, window: Array, kaldi: bool, frames: Array
-) -> None:
-    """Fills `frames` with windowed frames from sample `start` on, mirroring past either end."""
-    size, length = len(window), len(waveform)
-    # Kaldi's mirror repeats the sample at the edge; the others' does not.
-    repeat = 1 if kaldi else 0
-    period = max(1, 2 * (length - 1 + repeat))
-    raw = np.empty(size, np.float32)
-    emphasis = np.float32(0.97)
-    for t in range(len(frames)):
-        first = start + t * hop
-        if first >= 0 and first + size <= length:
-            inside = waveform[first : first + size]
-            for i in range(size):
-                raw[i] = inside[i]
-        else:
-            for i in range(size):
-                at = (first + i) % period
-                raw[i] = waveform[at if at < length else period - repeat - at]
-        frame = frames[t]
-        if kaldi:
-            # Four sums, because the compiler may not reorder one into something that overlaps.
-            a = b = c = d = np.float32(0)
-            for i in range(size // 4):
-                a += raw[4 * i]
-                b += raw[4 * i + 1]
-                c += raw[4 * i + 2]
-                d += raw[4 * i + 3]
-            mean = (a + b + c + d) / np.float32(size)
-            frame[0] = 0  # Povey's window starts at 0.
-            for i in range(size - 1):
-                frame[i + 1] = (raw[i + 1] - mean - emphasis * (raw[i] - mean)) * window[i + 1]
-        else:
-            for i in range(size):
-                frame[i] = raw[i] * window[i]
-        frame[size:] = 0
-
-
-@kernel
-def _apply_filters(
-    spectra: Array,
-    bounds: Array,
-    firsts: Array,
-    weights: Array,
+def _fill(
+    waveform: Array,
+    framing: tuple[int, int, Array, bool],
+    transform: fourier.Tables,
+    filters: _Filters,
     magnitude: bool,
     floor: float,
     mel: Array,
 ) -> None:
-    """Fills `mel` from spectra whose real and imaginary parts alternate, some frames at once."""
-    own = np.empty(spectra.shape[1] // 2, np.float32)
-    energy = np.zeros((len(own), _LANES), np.float32)
-    bands, least = np.empty((mel.shape[1], _LANES), np.float32), np.float32(floor)
-    source, target = np.int64(energy.ctypes.data), np.int64(bands.ctypes.data)
-    table, step = np.int64(weights.ctypes.data), 4 * _LANES
-    for first in range(0, len(spectra), _LANES):
-        count = min(_LANES, len(spectra) - first)
-        for lane in range(count):
-            parts = spectra[first + lane]
-            for i in range(len(own)):
-                own[i] = parts[2 * i] * parts[2 * i] + parts[2 * i + 1] * parts[2 * i + 1]
-            if magnitude:
-                for i in range(len(own)):
-                    own[i] = np.sqrt(own[i])
-            for i in range(len(own)):
-                energy[i, lane] = own[i]
+    """Fills `mel` with the filters' outputs, `LANES` frames at a time."""
+    (start, hop, window, kaldi), (bounds, firsts, weights) = framing, filters
+    hops = np.empty((hop, LANES + (len(window) - 1) // hop), np.float32)
+    frames = np.empty((len(transform[1]), LANES), np.float32)
+    energy = np.empty((len(frames) // 2 + 1) * LANES, np.float32)
+    bands, least = np.empty((mel.shape[1], LANES), np.float32), np.float32(floor)
+    for first in range(0, len(mel), LANES):
+        _cut_hops(waveform, start + first * hop, kaldi, hops)
+        _cut_frames(hops, window, kaldi, frames)
+        fourier.power_spectra(frames, transform, energy)
+        if magnitude:
+            for i in range(len(energy)):
+                energy[i] = np.sqrt(energy[i])
         for band in range(len(bands)):
-            start, taps = bounds[band], bounds[band + 1] - bounds[band]
-            at = source + step * firsts[band]
-            _weighted_sum(at, step, table + 4 * start, taps, target + step * band)
-        for lane in range(count):
+            total, own = zeros(LANES), weights[bounds[band] : bounds[band + 1]]
+            for i in range(len(own)):
+                total = total + load(energy, LANES * (firsts[band] + i), LANES) * own[i]
+            store(bands, LANES * band, total)
+        for lane in range(min(LANES, len(mel) - first)):
             row = mel[first + lane]
             for band in range(len(row)):
                 row[band] = least if bands[band, lane] < least else bands[band, lane]
+
+
+@kernel
+def _cut_hops(waveform: Array, start: int, kaldi: bool, hops: Array) -> None:
+    """Fills a column with each hop from sample `start` on, mirroring past either end."""
+    hop, length = len(hops), len(waveform)
+    # Kaldi's mirror repeats the sample at the edge; the others' does not.
+    repeat = 1 if kaldi else 0
+    period = max(1, 2 * (length - 1 + repeat))
+    for column in range(hops.shape[1]):
+        first = start + column * hop
+        if first >= 0 and first + hop <= length:
+            inside = waveform[first : first + hop]
+            for i in range(hop):
+                hops[i, column] = inside[i]
+        else:
+            for i in range(hop):
+                at = (first + i) % period
+                hops[i, column] = waveform[at if at < length else period - repeat - at]
+
+
+@kernel
+def _cut_frames(hops: Array, window: Array, kaldi: bool, frames: Array) -> None:
+    """Fills a column with each windowed frame. The next lane's frame starts one hop later."""
+    (hop, columns), size = hops.shape, len(window)
+    for first in range(0, size, hop):
+        for i in range(min(hop, size - first)):
+            store(frames, LANES * (first + i), load(hops, columns * i + first // hop, LANES))
+    if kaldi:
+        even = odd = zeros(LANES)  # Two sums, so that one need not wait for the other.
+        for at in range(0, LANES * size, 2 * LANES):
+            even, odd = even + load(frames, at, LANES), odd + load(frames, at + LANES, LANES)
+        mean, before = (even + odd) * np.float32(1 / size), zeros(LANES)
+        for i in range(size):  # Povey's window starts at 0, so the first `before` plays no part.
+            value = load(frames, LANES * i, LANES) - mean
+            store(frames, LANES * i, (value - before * np.float32(0.97)) * window[i])
+            before = value
+    else:
+        for i in range(size):
+            store(frames, LANES * i, load(frames, LANES * i, LANES) * window[i])
+    for i in range(size, len(frames)):
+        store(frames, LANES * i, zeros(LANES))

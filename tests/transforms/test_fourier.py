@@ -1,0 +1,19 @@
+import numpy as np
+import scipy.fft
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from input_pipeline.transforms import fourier
+
+
+@given(st.integers(1, 10), st.integers(0, 2), st.integers(0, 2**32))
+@example(4, 2, 0)
+@example(9, 0, 0)
+@example(10, 0, 0)
+def test_power_spectra_match_scipy_in_double_precision(twos, fives, seed):
+    size = 2**twos * 5**fives
+    frames = np.random.default_rng(seed).standard_normal((size, fourier.LANES), np.float32)
+    expected = np.abs(scipy.fft.rfft(frames.astype(np.float64), axis=0))
+    power = np.full(expected.shape, np.nan, np.float32)
+    fourier.power_spectra(frames, fourier.tables(size), power)
+    np.testing.assert_allclose(np.sqrt(power), expected, rtol=0, atol=2e-6 * size**0.5)
