@@ -16,7 +16,7 @@ SAMPLES = str(pathlib.Path(__file__).parents[1] / "samples")
 """The folder of the bundled samples, all of which are synthetic."""
 
 USEFUL_THREADS = 8
-"""About an eighth of the work on audio and images holds the GIL, so more threads gain little."""
+"""An eighth or more of most workloads' time holds the GIL, so more threads gain little."""
 
 
 def usable_cores() -> int:
